@@ -1,0 +1,1 @@
+"""CKKS on Microsoft SEAL. Nothing outside this package imports TenSEAL."""
