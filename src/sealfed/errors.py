@@ -31,3 +31,8 @@ class PrecisionError(SealfedError):
     def __init__(self, message: str, digits: int = 1) -> None:
         super().__init__(message)
         self.digits = digits
+
+
+def explain(error: Exception) -> str:
+    """Our messages stand alone. Others, as from a user's model, need their type."""
+    return str(error) if isinstance(error, SealfedError) else f"{type(error).__name__}: {error}"

@@ -24,6 +24,7 @@ class Sum(ABC):
         self.sites = 0
         self._header: dict[str, Any] = {"scheme": scheme, "key": key, "topic": topic}
         self._least = 1
+        self._seen: set[str] = set()
 
     def add(self, upload: wire.Message) -> None:
         if upload.kind != "upload":
@@ -32,8 +33,12 @@ class Sum(ABC):
         for name, mismatch in _MISMATCHES.items():
             if self._header[name] not in (None, header[name]):
                 raise MessageError(mismatch)
+        # No two encryptions are alike, but two sites' plaintexts can be.
+        if header["key"] and upload.id in self._seen:
+            raise MessageError("The upload was sent twice.")
         least = upload.field("least", int)
         self._fold(upload)
+        self._seen.add(upload.id)
         self._header, self._least = header, max(self._least, least)
         self.sites += 1
 

@@ -14,17 +14,13 @@ class CkksSum(Sum):
     def __init__(self, key: str | None, topic: str | None) -> None:
         super().__init__(SCHEME, key, topic)
         self._blocks = seal.Blocks()
-        self._seen: set[str] = set()
 
     def _fold(self, upload: wire.Message) -> None:
-        if upload.id in self._seen:
-            raise MessageError("The upload was sent twice.")
         if not upload.parts:
             raise MessageError("The upload holds no ciphertext.")
         if self.sites == lanes.MOST_SITES:
             raise MessageError(f"The sum is full: it takes {lanes.MOST_SITES:,} uploads.")
         self._blocks.add(upload.parts)
-        self._seen.add(upload.id)
 
     def _parts(self) -> Iterable[bytes]:
         return self._blocks.save()

@@ -136,7 +136,7 @@ def _sketch(residual: Floats, index: int) -> Floats:
     """
     residual *= _SKETCH_SIGNS[: len(residual)]
     buckets = lanes.padded(residual, _BUCKETS).reshape(-1, _BUCKETS).sum(axis=0)
-    turned = np.concatenate([buckets, buckets])[index * 101 % _BUCKETS :][:_BUCKETS]
+    turned: Floats = np.concatenate([buckets, buckets])[index * 101 % _BUCKETS :][:_BUCKETS]
     return turned * lanes.signs(f"sketch/{index}", _BUCKETS)
 
 

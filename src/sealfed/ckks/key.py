@@ -45,7 +45,9 @@ class SecretKey:
 
     def derive(self, purpose: str) -> bytes:
         """32 secret bytes for another primitive. They reveal nothing of the CKKS key."""
-        return HKDF(SHA256(), 32, salt=None, info=f"sealfed/{purpose}".encode()).derive(self._secret)
+        return HKDF(SHA256(), 32, salt=None, info=f"sealfed/{purpose}".encode()).derive(
+            self._secret
+        )
 
     def encrypt(self, update: Update, layout: Layout, weight: float = 1.0) -> bytes:
         """This site's upload. The weight is applied here and travels encrypted."""

@@ -123,7 +123,7 @@ def from_blocks(blocks: Iterable[Floats], sites: int, context: str) -> Iterator[
 
 def _check(context: str, index: int) -> Floats:
     digest = hashlib.shake_128(f"{context}/{index}".encode()).digest(8)
-    return np.frombuffer(digest, "<u4") % (1 << _LIMB_BITS) + 1.0
+    return np.asarray(np.frombuffer(digest, "<u4") % (1 << _LIMB_BITS) + 1.0)
 
 
 class Reader:

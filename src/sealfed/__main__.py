@@ -1,0 +1,3 @@
+from sealfed.cli import app
+
+app(prog_name="sealfed")

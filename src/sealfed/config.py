@@ -1,0 +1,227 @@
+"""A study's settings. docs/config.md describes each key."""
+
+import difflib
+import glob
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+import tomli_w
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic_core import ErrorDetails
+
+from sealfed.errors import ConfigError
+
+MODELS = ("mlp", "cnn", "leaf-femnist")
+METHODS = ("local", "fedavg", "finetune", "fedper", "ditto")
+DIGITS = "sklearn://digits"
+
+DEMO: Mapping[str, Any] = {
+    "rounds": 20,
+    "data": {"path": DIGITS, "split": "dirichlet", "sites": 6},
+    "method": {"name": "ditto"},
+}
+
+_PLUGIN = re.compile(r"(.+\.py):(\w+)")
+
+
+def plugin_parts(name: str) -> tuple[Path, str] | None:
+    """The file and the name in it, if `name` has the form "file.py:function"."""
+    match = _PLUGIN.fullmatch(name)
+    return (Path(match[1]), match[2]) if match else None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    by_lower = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f' Did you mean "{by_lower[close[0]]}"?' if close else ""
+
+
+def _builtin_or_plugin(builtins: tuple[str, ...]) -> pydantic.AfterValidator:
+    def check(name: str) -> str:
+        if name in builtins or plugin_parts(name):
+            return name
+        raise ValueError(
+            f'"{name}" is not one of {", ".join(builtins)} or "file.py:function".'
+            + suggestion(name, builtins)
+        )
+
+    return pydantic.AfterValidator(check)
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+
+class DataConfig(_Section):
+    path: str | None = None
+    label: str = "label"
+    site: str | None = None
+    split: Literal["iid", "dirichlet"] | None = None
+    sites: int | None = Field(default=None, ge=2)
+    alpha: PositiveFloat = 0.5
+    test_share: float = Field(default=0.2, ge=0, lt=1)
+
+    @pydantic.model_validator(mode="after")
+    def _one_way_to_sites(self) -> Self:
+        if self.site and self.split:
+            raise ValueError("site and split both say how to form the sites. Keep one of them.")
+        if self.site == self.label:
+            raise ValueError(f'site and label are both "{self.label}". They must differ.')
+        return self
+
+
+class ModelConfig(_Section):
+    name: Annotated[str, _builtin_or_plugin(MODELS)] | None = None
+
+
+class MethodConfig(_Section):
+    name: Annotated[str, _builtin_or_plugin(METHODS)] = "ditto"
+    finetune_epochs: PositiveInt = 2
+    head: list[str] | None = Field(default=None, min_length=1)
+    lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
+    options: dict[str, Any] = {}
+
+
+class TrainConfig(_Section):
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt = 10
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    lr: PositiveFloat = Field(
+        default_factory=lambda known: 0.001 if known.get("optimizer") == "adamw" else 0.05
+    )
+    momentum: float = Field(default=0.0, ge=0, lt=1)
+    weight_decay: NonNegativeFloat = 0.0
+    device: str = "auto"
+
+    @pydantic.model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("epochs and steps both say how long to train. Keep one of them.")
+        if self.momentum and self.optimizer != "sgd":
+            raise ValueError('momentum is for optimizer = "sgd" only.')
+        return self
+
+
+class ProtectionConfig(_Section):
+    name: Literal["ckks", "ckks-classic", "none"] = "ckks"
+    outer: PositiveInt = 28
+    inner: PositiveInt = 26
+    as_published: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _valid_primes(self) -> Self:
+        if self.name == "ckks-classic":
+            from sealfed.ckks.classic import Parameters
+
+            Parameters(self.outer, self.inner)
+        return self
+
+
+class Config(_Section):
+    """Build one from nested dicts, as in `Config(rounds=5, method={"name": "fedper"})`."""
+
+    rounds: PositiveInt = 30
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    fraction: float = Field(default=1.0, gt=0, le=1)
+    min_sites: int = Field(default=2, ge=2)
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    method: MethodConfig = MethodConfig()
+    train: TrainConfig = TrainConfig()
+    protection: ProtectionConfig = ProtectionConfig()
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except pydantic.ValidationError as error:
+            problems = [e for e in error.errors() if e["type"] != "default_factory_not_called"]
+            raise ConfigError("\n".join(map(_explain, problems))) from None
+
+    @classmethod
+    def load(cls, path: str | Path | None = None, overrides: Iterable[str] = ()) -> Self:
+        """Read a TOML file, or the demo's settings, and apply "key=value" overrides.
+
+        Paths in the file are relative to it, and those in overrides to the working folder.
+        """
+        settings = dict(DEMO) if path is None else _anchored(_read(Path(path)), Path(path).parent)
+        for override in overrides:
+            settings = _merged(settings, _anchored(_parse_override(override), Path()))
+        return cls(**settings)
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(_anchored(self.model_dump(exclude_none=True), Path()))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise ConfigError(f'"{override}" is not KEY=VALUE, as in train.lr=0.05.')
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return dict(value)
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if tables else value
+    return merged
+
+
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The settings with their paths made absolute."""
+    for section, key in (("data", "path"), ("model", "name"), ("method", "name")):
+        table = settings.get(section)
+        value = table.get(key) if isinstance(table, dict) else None
+        if isinstance(value, str) and "://" not in value and (key == "path" or plugin_parts(value)):
+            pattern = key == "path" and not (folder / value).exists() and glob.has_magic(value)
+            base = Path(glob.escape(str(folder.resolve()))) if pattern else folder.resolve()
+            settings = _merged(settings, {section: {key: str(base / Path(value).expanduser())}})
+    return settings
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        keys = list(_keys(Config))
+        moved = [known for known in keys if known.split(".")[-1] == problem["loc"][-1]]
+        hint = f' Did you mean "{moved[0]}"?' if len(moved) == 1 else suggestion(key, keys)
+        return f'Unknown setting "{key}".{hint}'
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    if problem["type"] == "model_type":
+        return f"{key} is {problem['input']!r}, but it is a table: write its keys under [{key}]."
+    return f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}."
+
+
+def _keys(section: type[pydantic.BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + (field.alias or name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, _Section):
+            yield from _keys(field.annotation, f"{name}.")

@@ -1,0 +1,151 @@
+"""The server's side of the protocol: it adds uploads and passes on sealed states.
+
+It knows no method, model or key, and no network: an `Exchange` carries its bytes.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sealfed import seeds, wire
+from sealfed.clock import Clock
+from sealfed.config import Config
+from sealfed.errors import FederationError, MessageError
+from sealfed.protection.base import Adders
+from sealfed.sums import Sum
+
+log = logging.getLogger(__name__)
+
+Exchange = Callable[[bytes, Sequence[str]], Iterable[tuple[str, bytes]]]
+"""Sends one message to some sites, and gives their replies one at a time. Some may never come."""
+
+
+@dataclass
+class Outcome:
+    """All that the server knows of a round once it has ended."""
+
+    round: int
+    asked: Sequence[str]
+    sites: list[str] = field(default_factory=list)
+    rejected: dict[str, str] = field(default_factory=dict)
+    sums: int = 0
+    scores: dict[str, Any] = field(default_factory=dict)
+
+
+class Coordinator:
+    def __init__(
+        self, config: Config, sites: Sequence[str], adders: Adders, exchange: Exchange, clock: Clock
+    ) -> None:
+        self._config, self._sites = config, sorted(sites)
+        self._adders, self._exchange, self._clock = adders, exchange, clock
+        self._current: str | None = None  # A keyed digest of the global state.
+        self._holders: list[str] = []
+
+    def open(self) -> Outcome:
+        """Round 0, in which the sites agree on how to scale their inputs."""
+        return self._play("open", 0, self._sites)
+
+    def train(self, number: int) -> Outcome:
+        config = self._config
+        count = max(config.min_sites, round(config.fraction * len(self._sites)))
+        drawn = sorted(
+            self._sites, key=lambda site: seeds.derive(config.seed, "draw", number, site)
+        )
+        return self._play("train", number, sorted(drawn[:count]))
+
+    def close(self) -> Outcome:
+        """Every site gets the final model, personalises it and is scored."""
+        return self._play("close", self._config.rounds + 1, self._sites)
+
+    def _play(self, stage: str, number: int, sites: Sequence[str]) -> Outcome:
+        outcome = Outcome(number, sites)
+        present = self._catch_up(sites, outcome) if self._current else sites
+        message = wire.pack("round", {"stage": stage, "round": number, "digest": self._current})
+        finished: dict[str, wire.Message] = {}
+        while True:
+            total, present = self._step(message, present, finished, outcome)
+            if total is None or finished:
+                break
+            self._require_quorum(present, outcome)
+            message = self._clock("aggregate", total.total)
+            outcome.sums += 1
+
+        outcome.sites = sorted(finished)
+        self._require_quorum(outcome.sites, outcome)
+        digests = {site: str(finished[site].header.get("digest")) for site in outcome.sites}
+        [(self._current, _)] = Counter(digests.values()).most_common(1)
+        self._holders = [site for site in digests if digests[site] == self._current]
+        outcome.scores = finished[self._holders[0]].field("scores", dict)
+        return outcome
+
+    def _step(
+        self,
+        message: bytes,
+        sites: Sequence[str],
+        finished: dict[str, wire.Message],
+        outcome: Outcome,
+    ) -> tuple[Sum | None, list[str]]:
+        """Send one message, and add the uploads that answer it as they arrive."""
+        total, accepted = None, []
+        for site, reply in self._ask(message, sites, outcome):
+            try:
+                if reply.kind == "done":
+                    finished[site] = reply
+                    continue
+                total = total or self._new_sum(reply)
+                self._clock("aggregate", total.add, reply)
+                accepted.append(site)
+            except MessageError as error:
+                total = total if accepted else None
+                self._reject(site, error, outcome)
+        return total, accepted
+
+    def _new_sum(self, upload: wire.Message) -> Sum:
+        scheme = upload.field("scheme", str)
+        if scheme not in self._adders:
+            raise MessageError("The upload was made with another protection.")
+        return self._clock("aggregate", self._adders[scheme], upload.field("topic", str))
+
+    def _catch_up(self, sites: Sequence[str], outcome: Outcome) -> list[str]:
+        """Relay the global state to the sites that lack it. Returns those that now hold it."""
+        if behind := [site for site in sites if site not in self._holders]:
+            request = wire.pack("fetch", {"digest": self._current})
+            offers = (self._ask(request, [holder], outcome) for holder in self._holders)
+            states = (reply for offer in offers for _, reply in offer if reply.kind == "state")
+            if state := next(states, None):
+                relayed = wire.pack("state", state.header, map(bytes, state.parts))
+                replies = self._ask(relayed, behind, outcome)
+                self._holders += [site for site, reply in replies if reply.kind == "done"]
+        return [site for site in sites if site in self._holders]
+
+    def _ask(
+        self, message: bytes, sites: Sequence[str], outcome: Outcome
+    ) -> Iterator[tuple[str, wire.Message]]:
+        """The first whole reply of each site that answers this very message and takes part."""
+        topic, waiting = wire.unpack(message).id, set(sites)
+        for site, data in self._exchange(message, sites):
+            try:
+                if site not in waiting:
+                    raise MessageError("The reply was sent twice, or unasked.")
+                reply = wire.unpack(data)
+                if reply.field("topic", str) != topic:
+                    raise MessageError("The reply belongs to another round or step.")
+            except MessageError as error:
+                self._reject(site, error, outcome)
+                continue
+            waiting.remove(site)
+            if reply.kind != "out":
+                yield site, reply
+
+    def _reject(self, site: str, error: MessageError, outcome: Outcome) -> None:
+        outcome.rejected[site] = str(error)
+        log.warning("Round %d: a message from %s was rejected. %s", outcome.round, site, error)
+
+    def _require_quorum(self, sites: Sequence[str], outcome: Outcome) -> None:
+        if len(sites) < self._config.min_sites:
+            raise FederationError(
+                f"Round {outcome.round} stopped: {len(sites)} of {len(outcome.asked)} sites took "
+                f"part, and min_sites is {self._config.min_sites}."
+            )

@@ -1,0 +1,128 @@
+"""A site's examples, as training reads them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset, default_collate
+
+from sealfed.errors import DataError
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+class Examples(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, rows: torch.Tensor) -> Batch:
+        """The inputs and targets at these positions."""
+
+    def trial_rows(self) -> torch.Tensor:
+        """A few rows on which to try a model before training."""
+        return torch.arange(min(2, len(self)))
+
+    def targets(self) -> torch.Tensor:
+        return torch.cat([self.batch(rows)[1] for rows in torch.arange(len(self)).split(1024)])
+
+
+@dataclass
+class InMemory(Examples):
+    inputs: torch.Tensor
+    labels: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, rows: torch.Tensor) -> Batch:
+        return self.inputs[rows], self.labels[rows]
+
+    def trial_rows(self) -> torch.Tensor:
+        """The extreme labels, which are the ones that a model can lack an output for."""
+        if self.labels.ndim != 1 or self.labels.dtype != torch.int64:
+            return super().trial_rows()
+        return torch.stack([self.labels.argmin(), self.labels.argmax()])
+
+    def targets(self) -> torch.Tensor:
+        return self.labels
+
+
+@dataclass
+class FromDataset(Examples):
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def batch(self, rows: torch.Tensor) -> Batch:
+        inputs, targets = default_collate([self.dataset[row] for row in rows.tolist()])
+        return inputs, _widened(targets)
+
+
+@dataclass(frozen=True)
+class SiteData:
+    train: Examples
+    test: Examples
+    raw: bool = False  # Read from files, and so still to be standardised.
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a model takes and gives. The names are None for data that came from Python."""
+
+    shape: tuple[int, ...]
+    classes: int | None
+    features: list[str] | None = None
+    label: str | None = None
+    labels: list[Any] | None = None
+
+
+def from_python(
+    sites: Mapping[str, Any], count_classes: bool
+) -> tuple[dict[str, SiteData], Schema]:
+    """Each site is (train, test). Each of those is (inputs, targets) or a Dataset of such pairs."""
+    found = {}
+    for name, pair in sites.items():
+        try:
+            train, test = pair
+            found[name] = SiteData(_examples(train), _examples(test))
+        except (KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
+            raise DataError(
+                f'Site "{name}" must be (train, test), each a pair (inputs, targets) or a Dataset '
+                f"of such pairs; test may be None. Reading it gave: {error}"
+            ) from error
+        if not len(found[name].train):
+            raise DataError(f'Site "{name}" has no training examples.')
+    if not found:
+        raise DataError("sites is empty.")
+    parts = [part for site in found.values() for part in (site.train, site.test) if len(part)]
+    inputs, targets = parts[0].batch(torch.arange(1))
+    classes = None
+    if count_classes and targets.ndim == 1 and not targets.is_floating_point():
+        classes = 1 + max(int(part.targets().max()) for part in parts)
+    return found, Schema(tuple(inputs.shape[1:]), classes)
+
+
+def _examples(source: Any) -> Examples:
+    if source is None:
+        return InMemory(torch.empty(0), torch.empty(0))
+    if type(source) is TensorDataset:
+        source = source.tensors
+    pair = isinstance(source, tuple | list) and all(hasattr(part, "shape") for part in source)
+    if pair and source:
+        inputs, targets = map(torch.as_tensor, source)
+        if len(inputs) != len(targets):
+            raise ValueError(f"{len(inputs)} inputs, but {len(targets)} targets.")
+        return InMemory(inputs, _widened(targets))
+    examples = FromDataset(source)
+    if len(examples):
+        examples.batch(examples.trial_rows())
+    return examples
+
+
+def _widened(targets: torch.Tensor) -> torch.Tensor:
+    """torch's losses take class numbers as int64 only."""
+    return targets if targets.is_floating_point() else targets.long()

@@ -1,0 +1,105 @@
+"""From data.path to one table. Its index says where each row came from, for error messages."""
+
+import glob
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+
+import pandas as pd
+
+from sealfed.config import DIGITS, suggestion
+from sealfed.errors import DataError
+
+_SUFFIXES = (".parquet", ".csv")
+
+
+def read(path: str, required: Collection[str]) -> pd.DataFrame:
+    """The rows, indexed by source and row number. Every source must have the same columns."""
+    if path == DIGITS:
+        tables = {path: _digits()}
+    elif path.startswith("hf://"):
+        tables = {path: _hub(path)}
+    else:
+        tables = {str(file): _file(file, required) for file in _files(path)}
+
+    first = next(iter(tables))
+    for source, table in tables.items():
+        for column in required:
+            if column not in table:
+                raise DataError(
+                    f'{source} has no column "{column}".{suggestion(column, table.columns)} '
+                    f"Its columns are {_listed(table.columns)}."
+                )
+        if odd := set(table.columns) ^ set(tables[first].columns):
+            raise DataError(f"{first} and {source} differ in the columns {_listed(sorted(odd))}.")
+        if table.empty:
+            raise DataError(f"{source} has no rows.")
+    return pd.concat(tables, names=["source", "row"])
+
+
+def _files(path: str) -> list[Path]:
+    if Path(path).is_file():
+        return [Path(path)]
+    pattern = f"{glob.escape(path)}/*" if Path(path).is_dir() else path
+    found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    files = [file for file in found if file.suffix.lower() in _SUFFIXES and file.is_file()]
+    if not files:
+        problem = "holds no .parquet or .csv file" if found or pattern != path else "does not exist"
+        raise DataError(f"data.path is {path}, which {problem}.")
+    return files
+
+
+def _file(path: Path, as_text: Collection[str]) -> pd.DataFrame:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise DataError(f"{path} is not a .parquet or .csv file.")
+    try:
+        if path.suffix.lower() == ".csv":
+            return _csv(path, as_text)
+        return _numbered(pd.read_parquet(path, to_pandas_kwargs={"ignore_metadata": True}), 1)
+    except (OSError, ValueError, pd.errors.ParserWarning) as error:
+        raise DataError(f"{path} cannot be read: {str(error).strip()}") from None
+
+
+def _csv(path: Path, as_text: Collection[str]) -> pd.DataFrame:
+    with warnings.catch_warnings():
+        # Of rows that are longer than the header, pandas would only warn that it drops the rest.
+        warnings.simplefilter("error", pd.errors.ParserWarning)
+        table = pd.read_csv(
+            path,
+            dtype=dict.fromkeys(as_text, str),
+            index_col=False,
+            keep_default_na=False,
+            na_values=[""],
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    return _numbered(table, 2).dropna(how="all")
+
+
+def _hub(path: str) -> pd.DataFrame:
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        dataset = datasets.load_dataset(path.removeprefix("hf://"), split="train")
+    except Exception as error:
+        raise DataError(f"{path} cannot be loaded: {error}") from error
+    return _numbered(dataset.to_pandas(), 1)
+
+
+def _digits() -> pd.DataFrame:
+    from sklearn.datasets import load_digits
+
+    return _numbered(load_digits(as_frame=True).frame.rename(columns={"target": "label"}), 1)
+
+
+def _numbered(table: pd.DataFrame, first: int) -> pd.DataFrame:
+    """The columns that hold data. pandas leaves its row numbers behind in ones of these names."""
+    table.index = pd.RangeIndex(first, first + len(table))
+    return table.loc[:, ~table.columns.str.fullmatch(r"__index_level_\d+__")]
+
+
+def _listed(columns: Collection[str]) -> str:
+    shown = [f'"{column[:60]}"' for column in list(columns)[:12]]
+    return ", ".join(shown) + (f" and {len(columns) - 12} more" if len(columns) > 12 else "")

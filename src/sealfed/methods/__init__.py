@@ -1,0 +1,27 @@
+"""Methods say what to sum. None of them sees a ciphertext."""
+
+from collections.abc import Callable
+
+from sealfed import plugins
+from sealfed.errors import ConfigError
+from sealfed.methods import ditto, fedavg, fedper, finetune, local
+from sealfed.methods.base import Learner, Method, Round
+
+MethodSource = str | Method | Callable[[Learner], Round | None]
+
+BUILT_IN = {
+    "local": local.METHOD,
+    "fedavg": fedavg.METHOD,
+    "finetune": finetune.METHOD,
+    "fedper": fedper.METHOD,
+    "ditto": ditto.METHOD,
+}
+
+
+def resolve(source: MethodSource) -> Method:
+    found = BUILT_IN.get(source) or plugins.load(source) if isinstance(source, str) else source
+    if isinstance(found, Method):
+        return found
+    if not callable(found):
+        raise ConfigError(f"A method is a function or a Method, not a {type(found).__name__}.")
+    return Method(found)

@@ -1,0 +1,74 @@
+"""What a method is, and what it has to work with."""
+
+from collections.abc import Callable, Collection, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sealfed import arrays
+from sealfed.clock import Clock
+from sealfed.config import MethodConfig
+from sealfed.data.examples import Examples
+from sealfed.protection.base import Share, share
+from sealfed.state import Tensors
+from sealfed.training import Trainer
+from sealfed.weights import Weights
+
+Round = Generator[Share, Any, None]
+
+
+@dataclass
+class Learner:
+    """One site during one round. What a method leaves in `shared` and `personal` is kept.
+
+    `shared` must end up the same at every site. The site's own model is `shared | personal`.
+    Entries that are not the model's are kept too, so a method can store its own tensors there.
+    """
+
+    name: str
+    round: int
+    settings: MethodConfig
+    shared: Tensors
+    personal: Tensors
+    data: Examples
+    trainer: Trainer
+    clock: Clock
+
+    @property
+    def examples(self) -> int:
+        return len(self.data)
+
+    def train(
+        self,
+        start: Tensors,
+        *,
+        epochs: int | None = None,
+        anchor: Tensors | None = None,
+        pull: float = 0.0,
+    ) -> Tensors:
+        """The model after training on this site's data, drawn towards `anchor` by `pull`."""
+        trained = self.clock("train", self.trainer.train, start, self.data, epochs, anchor, pull)
+        for name, tensor in trained.items():
+            arrays.peak(name, arrays.to_numpy(tensor))
+        return trained
+
+    def average(self, trained: Tensors) -> Generator[Share, Any, Tensors]:
+        """`shared`, with its tensors replaced by the sites' mean of `trained`, weighted by size."""
+        values = {name: trained[name] for name in self.shared if name in trained}
+        # Buffers travel whole: as changes, variances can come back negative.
+        buffers = [name for name in self.trainer.weights.buffers if name in values]
+        origin = {name: self.shared[name] for name in values.keys() - buffers}
+        mean: Tensors = yield share(values, self.examples, origin=origin, precise=buffers)
+        # Only ckks-classic has noise that can take a variance of 0 below it.
+        variances = [name for name in buffers if name.endswith("running_var")]
+        return self.shared | mean | {name: torch.relu(mean[name]) for name in variances}
+
+
+@dataclass(frozen=True)
+class Method:
+    """A round, and optionally which tensors never leave a site and a last step at home."""
+
+    round: Callable[[Learner], Round | None]
+    private: Callable[[MethodConfig, Weights], Collection[str]] | None = None
+    finish: Callable[[Learner], None] | None = None

@@ -1,0 +1,49 @@
+"""FedPer (Arivazhagan et al. 2019): the sites share the base layers, and each keeps its head."""
+
+from sealfed.config import MethodConfig, suggestion
+from sealfed.errors import ConfigError
+from sealfed.methods.base import Learner, Method, Round
+from sealfed.weights import Weights
+
+
+def fedper(site: Learner) -> Round:
+    trained = site.train(site.shared | site.personal)
+    site.personal = {name: trained[name] for name in site.personal}
+    site.shared = yield from site.average(trained)
+
+
+def head(settings: MethodConfig, weights: Weights) -> set[str]:
+    """The tensors under method.head: by default the module "head", or else the last layer."""
+    names = [alias for aliases in weights.aliases.values() for alias in aliases]
+    chosen = set()
+    for prefix in settings.head or [_default_head(weights)]:
+        under = {name for name in names if f"{name}.".startswith(f"{prefix}.")}
+        if not under:
+            modules = dict(weights.model.named_modules())
+            raise ConfigError(
+                f'method.head names "{prefix}", under which the model has nothing to train.'
+                + suggestion(prefix, modules)
+            )
+        chosen |= under
+
+    for aliases in weights.aliases.values():
+        kept, sent = chosen.intersection(aliases), set(aliases) - chosen
+        if kept and sent:
+            raise ConfigError(
+                f'The personal "{min(kept)}" is tied to the shared "{min(sent)}". '
+                "Untie them, or name both or neither in method.head."
+            )
+    if chosen >= weights.parameters.keys():
+        raise ConfigError("The head is the whole model, so fedper would share nothing.")
+    return chosen & weights.aliases.keys()
+
+
+def _default_head(weights: Weights) -> str:
+    parameters = weights.model.named_parameters(remove_duplicate=False)
+    names = [name for name, parameter in parameters if parameter.requires_grad]
+    if any(name.startswith("head.") for name in names):
+        return "head"
+    return names[-1].rpartition(".")[0] or names[-1]
+
+
+METHOD = Method(fedper, private=head)

@@ -1,0 +1,1 @@
+"""Protections say how a sum is hidden. Each has a side for the sites and one for the server."""

@@ -1,0 +1,79 @@
+"""What a method asks for, and what a protection must do about it."""
+
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from sealfed import arrays
+from sealfed.arrays import Update
+from sealfed.clock import Clock
+from sealfed.sums import Sum
+
+T = TypeVar("T")
+
+Exchange = Generator[bytes, bytes, T]
+"""Yields uploads and is sent the total of each."""
+
+Adders = Mapping[str, Callable[[str], Sum]]
+"""The server's side of a protection: for each scheme that it accepts, a new sum for a topic."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """A site's part in a weighted mean."""
+
+    values: Update
+    weight: float
+    origin: Update
+    precise: Collection[str]
+
+    def changes(self) -> dict[str, Any]:
+        return {
+            name: value - self.origin[name] if name in self.origin else value
+            for name, value in self.values.items()
+        }
+
+    def from_changes(self, mean: Update) -> dict[str, Any]:
+        return {
+            name: self.origin[name] + change if name in self.origin else change
+            for name, change in mean.items()
+        }
+
+
+def share(
+    values: Update,
+    weight: float = 1.0,
+    *,
+    origin: Update | None = None,
+    precise: Collection[str] = (),
+) -> Share:
+    """Ask for the weighted mean of `values` over the sites: `mean = yield share(values, weight)`.
+
+    Where every site holds the same `origin` for a tensor, only the change from it travels, and the
+    1% bound applies to that change. Tensors named in `precise` get the widest digits.
+    """
+    return Share(values, arrays.checked_weight(weight), origin or {}, precise)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A site's part in a small, exact, unweighted sum."""
+
+    numbers: Sequence[float]
+
+
+@dataclass
+class Line:
+    """A site's line to the server during one round."""
+
+    topic: str  # The id of the message being answered, which ties an upload to its round and step.
+    digits: dict[str, int] = field(default_factory=dict)  # The width that each sum starts from.
+    clock: Clock = field(default_factory=Clock)
+
+
+class Protection(Protocol):
+    """A site's side of a protection. It sees named arrays, and never a model."""
+
+    def mean(self, share: Share, line: Line) -> Exchange[dict[str, Any]]: ...
+
+    def tally(self, numbers: Sequence[float], line: Line) -> Exchange[list[float]]: ...

@@ -1,0 +1,61 @@
+"""What a run gives back."""
+
+import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sealfed.config import Config
+from sealfed.data import scaling
+from sealfed.data.examples import Schema
+from sealfed.errors import ConfigError
+from sealfed.rounds import models
+from sealfed.state import State, Tensors
+from sealfed.weights import Weights
+
+
+@dataclass
+class Result:
+    """`summary` and `rounds` hold what summary.json and rounds.jsonl do."""
+
+    config: Config
+    schema: Schema
+    folder: Path | None
+    weights: Weights = field(repr=False)
+    states: dict[str, State] = field(repr=False)
+    summary: dict[str, Any] = field(default_factory=dict)
+    rounds: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    site_scores: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+
+    def state_dict(self, site: str | None = None) -> Tensors | None:
+        """The global weights (None under local and fedper), or those that a site ends with."""
+        if site is None:
+            tensors = models(self._latest(), self.weights)["global"]
+        else:
+            tensors = self.states[site].shared | self.states[site].personal
+        return None if tensors is None else self.weights.export(tensors)
+
+    def model(self, site: str | None = None) -> nn.Module:
+        """The global model or a site's own, as a new module on the CPU, ready to predict."""
+        state = self.state_dict(site)
+        if state is None:
+            raise ConfigError("This method has no global model. Name a site, as in model('north').")
+        model = copy.deepcopy(self.weights.model).cpu()
+        model.load_state_dict(state)
+        model.zero_grad()
+        return model.eval()
+
+    @property
+    def scaling(self) -> Tensors:
+        """The mean and std of each column or channel. Empty for data that came from Python."""
+        return self._latest().scaling
+
+    def standardise(self, inputs: torch.Tensor) -> torch.Tensor:
+        """A batch of raw inputs, scaled as they were for training."""
+        return scaling.standardise(self.scaling, inputs) if self.scaling else inputs
+
+    def _latest(self) -> State:
+        return max(self.states.values(), key=lambda state: state.round)

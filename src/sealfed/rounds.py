@@ -1,0 +1,92 @@
+"""What a site does in each stage of a run: scale its inputs, follow the method, take scores."""
+
+import logging
+from collections.abc import Generator
+from dataclasses import astuple, dataclass, field, fields, replace
+from itertools import islice
+from typing import Any
+
+from sealfed.clock import Clock
+from sealfed.config import Config
+from sealfed.data import scaling
+from sealfed.data.examples import SiteData
+from sealfed.methods.base import Learner, Method
+from sealfed.protection.base import Tally
+from sealfed.site import Play
+from sealfed.state import State, Tensors
+from sealfed.training import Score, Trainer
+from sealfed.weights import Weights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Rounds:
+    name: str
+    config: Config
+    method: Method
+    data: SiteData
+    trainer: Trainer
+    clock: Clock
+    own_scores: dict[str, Any] = field(default_factory=dict)
+
+    def play(self, stage: str, number: int, state: State) -> Play:
+        if stage == "open":
+            if self.data.raw:
+                totals = yield Tally(scaling.moments(self.data.train))
+                state = replace(state, scaling=scaling.from_moments(totals))
+            return state, {}
+
+        # Copies, so that a method which works in place cannot spoil the last whole round.
+        site = Learner(
+            self.name,
+            number,
+            self.config.method,
+            _copied(state.shared),
+            _copied(state.personal),
+            scaling.applied(state.scaling, self.data.train),
+            self.trainer,
+            self.clock,
+        )
+        if stage == "train":
+            yield from self.method.round(site) or ()
+        elif self.method.finish:
+            self.method.finish(site)
+        state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
+        return state, (yield from self._federation_scores(state))
+
+    def _federation_scores(self, state: State) -> Generator[Tally, Any, dict[str, Any]]:
+        """Keeps this site's scores at home, and gives those of all the sites together."""
+        test = scaling.applied(state.scaling, self.data.test)
+        own = {
+            kind: self.clock("evaluate", self.trainer.score, model, test) if model else Score()
+            for kind, model in models(state, self.trainer.weights).items()
+        }
+        self.own_scores = {kind: score.report() for kind, score in own.items()}
+        if any(score.diverged for score in own.values()):
+            log.warning("%s has a test loss that is not finite. Check its test data.", self.name)
+        totals = iter((yield Tally([part for score in own.values() for part in astuple(score)])))
+        return {kind: Score(*islice(totals, len(fields(Score)))).report() for kind in own}
+
+
+def first_state(method: Method, config: Config, weights: Weights) -> State:
+    private = method.private(config.method, weights) if method.private else ()
+    initial = weights.read()
+    return State(
+        shared={name: tensor for name, tensor in initial.items() if name not in private},
+        personal={name: tensor for name, tensor in initial.items() if name in private},
+    )
+
+
+def models(state: State, weights: Weights) -> dict[str, Tensors | None]:
+    """The global and the personal model, each None where the method has no such thing."""
+    has_global = weights.aliases.keys() <= state.shared.keys()
+    has_personal = not weights.aliases.keys().isdisjoint(state.personal)
+    return {
+        "global": state.shared if has_global else None,
+        "personal": state.shared | state.personal if has_personal else None,
+    }
+
+
+def _copied(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

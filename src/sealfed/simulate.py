@@ -1,0 +1,151 @@
+"""A whole federation in one process. Its sites and its server exchange real bytes."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sealfed.ckks.key import SecretKey
+from sealfed.clock import Clock
+from sealfed.config import Config
+from sealfed.coordinator import Coordinator
+from sealfed.errors import ConfigError, FederationError, explain
+from sealfed.folder import FORMAT, RunFolder
+from sealfed.methods import MethodSource
+from sealfed.models import Builder
+from sealfed.protection.leader import provide
+from sealfed.result import Result
+from sealfed.rounds import Rounds
+from sealfed.site import Site
+from sealfed.study import Study, prepare
+from sealfed.traffic import Traffic
+from sealfed.training import Loss
+
+OnRound = Callable[[dict[str, Any]], object]
+
+
+def run(
+    config: Config | Mapping[str, Any] | str | Path | None = None,
+    *,
+    model: Builder | None = None,
+    sites: Mapping[str, Any] | None = None,
+    loss: Loss | None = None,
+    method: MethodSource | None = None,
+    out: str | Path | None = None,
+    record: bool = False,
+    overwrite: bool = False,
+    on_round: OnRound | None = None,
+) -> Result:
+    """Train with all sites in this process. With no config and no sites, it runs the demo.
+
+    `model`, `sites`, `loss` and `method` take the place of the config's. Nothing is written
+    unless `out` names a folder. `on_round` gets each line of rounds.jsonl as its round ends.
+    """
+    started = time.perf_counter()
+    if config is None and sites is not None:
+        config = Config()
+    if not isinstance(config, Config):
+        config = Config(**config) if isinstance(config, Mapping) else Config.load(config)
+    if record and out is None:
+        raise ConfigError("record=True needs a folder for the transcript: pass out= too.")
+    folder = None if out is None else RunFolder(Path(out), overwrite)
+
+    cudnn = torch.backends.cudnn
+    repeatable = cudnn.flags(cudnn.enabled, deterministic=True, allow_tf32=cudnn.allow_tf32)
+    with torch.random.fork_rng(range(torch.cuda.device_count())), repeatable, torch.enable_grad():
+        study = prepare(config, model, sites, loss, method)
+        return Simulation(study, folder, record).run(started, on_round)
+
+
+class Simulation:
+    def __init__(self, study: Study, folder: RunFolder | None = None, record: bool = False) -> None:
+        config, key, self._clock = study.config, SecretKey.generate(), Clock()
+        protection, adders = provide(config.protection, key)
+        self._study, self._folder = study, folder
+        self._work = {
+            name: Rounds(name, config, study.method, data, study.trainer, self._clock)
+            for name, data in sorted(study.sites.items())
+        }
+        self.sites = {
+            name: Site(name, config, key, protection, work, study.start, self._clock)
+            for name, work in self._work.items()
+        }
+        self._traffic = Traffic(self.deliver, folder.record if folder and record else None)
+        self._server = Coordinator(config, list(self.sites), adders, self._traffic, self._clock)
+
+    def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+        """A site answers only when the server is ready for it, so one upload exists at a time."""
+        return ((name, self.sites[name].handle(message)) for name in names)
+
+    def run(self, started: float, on_round: OnRound | None = None) -> Result:
+        study, folder = self._study, self._folder
+        path = folder.path if folder else None
+        result = Result(study.config, study.schema, path, study.trainer.weights, {})
+        if folder:
+            folder.begin(study)
+        try:
+            self._server.open()
+            for number in range(1, study.config.rounds + 1):
+                result.rounds.append(self._train(number))
+                if folder:
+                    folder.add_round(result.rounds[-1])
+                if on_round:
+                    on_round(result.rounds[-1])
+            scores = self._server.close().scores
+            result.site_scores = {name: work.own_scores for name, work in self._work.items()}
+        except FederationError as error:
+            # A real server never learns why a site sat out. Here the reader owns the sites too.
+            for name, site in self.sites.items():
+                if site.failure:
+                    reason = f"{error}\nAt {name}: {explain(site.failure)}"
+                    raise FederationError(reason) from site.failure
+            raise
+        finally:
+            # A run that stops early keeps the models of its last whole round.
+            result.states = {name: site.state for name, site in self.sites.items()}
+            if folder and result.rounds:
+                folder.save_models(result)
+
+        result.summary = self._summary(result, scores, time.perf_counter() - started)
+        if folder:
+            folder.finish(result.summary)
+        return result
+
+    def _train(self, number: int) -> dict[str, Any]:
+        started = time.perf_counter()
+        up, down = self._traffic.total("up"), self._traffic.total("down")
+        outcome = self._server.train(number)
+        return {
+            "round": number,
+            "sites": outcome.sites,
+            "absent": sorted(set(outcome.asked) - set(outcome.sites)),
+            "rejected": outcome.rejected,
+            "sums": outcome.sums,
+            "bytes_up": self._traffic.total("up") - up,
+            "bytes_down": self._traffic.total("down") - down,
+            "seconds": time.perf_counter() - started,
+            **outcome.scores,
+        }
+
+    def _summary(self, result: Result, scores: dict[str, Any], seconds: float) -> dict[str, Any]:
+        config = result.config
+        shared = max(site.shared_values for site in self.sites.values())
+        return {
+            "format": FORMAT,
+            "method": "custom" if "method" in self._study.from_python else config.method.name,
+            "protection": config.protection.name,
+            "sites": len(self.sites),
+            "rounds": config.rounds,
+            "shared_values": shared,
+            "clear_values": shared if config.protection.name == "none" else 0,
+            "bytes_up": self._traffic.total("up"),
+            "bytes_down": self._traffic.total("down"),
+            "bytes_up_split": self._traffic.bytes["up"],
+            "bytes_down_split": self._traffic.bytes["down"],
+            "bytes_plaintext": 4 * shared * sum(len(line["sites"]) for line in result.rounds),
+            "absences": sum(len(line["absent"]) for line in result.rounds),
+            "seconds": {"total": seconds, **self._clock.seconds},
+            **scores,
+        }

@@ -1,0 +1,117 @@
+"""A site's side of the protocol: bytes in, bytes out, with no network in it."""
+
+import logging
+from collections.abc import Generator
+from typing import Any, Protocol
+
+import torch
+
+from sealfed import arrays, seeds, wire
+from sealfed.ckks.key import SecretKey
+from sealfed.clock import Clock
+from sealfed.config import Config
+from sealfed.errors import MessageError, explain
+from sealfed.protection.base import Exchange, Line, Protection, Share, Tally
+from sealfed.state import State
+
+log = logging.getLogger(__name__)
+
+Play = Generator[Share | Tally, Any, tuple[State, dict[str, Any]]]
+"""Asks for sums, and returns the next state and the scores that the server may see."""
+
+
+class Work(Protocol):
+    """What a site does in a round. It sees no ciphertext."""
+
+    def play(self, stage: str, number: int, state: State) -> Play: ...
+
+
+class Site:
+    """`state` changes only at a round's end or by relay, so a broken round does no harm."""
+
+    def __init__(
+        self,
+        name: str,
+        config: Config,
+        key: SecretKey,
+        protection: Protection,
+        work: Work,
+        state: State,
+        clock: Clock,
+    ) -> None:
+        self.name, self.state = name, state
+        self.failure: Exception | None = None
+        self.shared_values = 0
+        self._config, self._key, self._protection = config, key, protection
+        self._work, self._clock = work, clock
+        self._line = Line("")
+        self._round: Exchange[bytes] | None = None
+
+    def handle(self, data: bytes) -> bytes:
+        """Answer the server. Whatever goes wrong is told at home, and the server hears "out"."""
+        topic = ""
+        try:
+            message = wire.unpack(data)
+            topic = message.id
+            return self._answer(message, data)
+        except Exception as error:
+            self._round, self.failure = None, error
+            log.warning("%s sits this round out. %s", self.name, explain(error))
+            return wire.pack("out", {"topic": topic})
+
+    def _answer(self, message: wire.Message, data: bytes) -> bytes:
+        if message.kind == "total":
+            return self._resume(message, data)
+        self._round = self.failure = None
+        if message.kind == "state":
+            self.state = self.state.caught_up(self._key, message)
+            return wire.pack("done", {"topic": message.id})
+        opening = message.kind == "round" and message.field("stage", str) == "open"
+        if not opening and message.field("digest", str) != self.state.digest(self._key):
+            raise MessageError("It does not hold the current global state, and will catch up.")
+        if message.kind == "fetch":
+            return self.state.seal(self._key, message.id)
+        self._line = Line(message.id, dict(self.state.digits), self._clock)
+        self._round = self._play(message.field("stage", str), message.field("round", int))
+        return self._advance(self._round, None)
+
+    def _resume(self, total: wire.Message, data: bytes) -> bytes:
+        if self._round is None or total.field("topic", str) != self._line.topic:
+            raise MessageError("The total belongs to another round or step.")
+        if total.field("sites", int) < self._config.min_sites:
+            raise MessageError("The total has fewer sites than min_sites.")
+        self._line.topic = total.id
+        return self._advance(self._round, data)
+
+    def _advance(self, round: Exchange[bytes], total: Any) -> bytes:
+        try:
+            return round.send(total)
+        except StopIteration as end:
+            self._round = None
+            return bytes(end.value)
+
+    def _play(self, stage: str, number: int) -> Exchange[bytes]:
+        play, line = self._work.play(stage, number, self.state), self._line
+        answer: Any = None
+        step = values = 0
+        while True:
+            # Seeding every step keeps a site's luck apart from other sites, retries and restarts.
+            torch.manual_seed(seeds.derive(self._config.seed, self.name, number, step))
+            step += 1
+            try:
+                request = play.send(answer)
+            except StopIteration as end:
+                state, scores = end.value
+                break
+            if isinstance(request, Tally):
+                answer = yield from self._protection.tally(request.numbers, line)
+            elif isinstance(request, Share):
+                values += sum(spec.size for spec in arrays.describe(request.values))
+                answer = yield from self._protection.mean(request, line)
+            else:
+                raise TypeError(f"A method must yield share(...), not {type(request).__name__}.")
+
+        self.state = State(state.shared, state.personal, state.scaling, line.digits, number)
+        self.shared_values = max(self.shared_values, values)
+        digest = self.state.digest(self._key)
+        return wire.pack("done", {"topic": line.topic, "digest": digest, "scores": scores})

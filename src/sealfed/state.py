@@ -1,0 +1,76 @@
+"""All that a site carries from one round to the next, and how the common part of it is relayed."""
+
+import json
+import os
+from dataclasses import dataclass, field, replace
+
+import safetensors.torch
+import torch
+import xxhash
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hashes, hmac
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from sealfed import arrays, wire
+from sealfed.ckks.key import SecretKey
+from sealfed.errors import MessageError
+
+Tensors = dict[str, torch.Tensor]
+
+_NONCE_BYTES = 12
+
+
+@dataclass(frozen=True)
+class State:
+    """Every site holds the same state, bit for bit, apart from `personal`."""
+
+    shared: Tensors
+    personal: Tensors = field(default_factory=dict)
+    scaling: Tensors = field(default_factory=dict)
+    digits: dict[str, int] = field(default_factory=dict)
+    round: int = 0
+
+    def digest(self, key: SecretKey) -> str:
+        """Lets the server see which sites agree. Without the key it cannot test a guess."""
+        content = xxhash.xxh3_128(self._counters())
+        for name, tensor in sorted(self._common().items()):
+            content.update(name.encode())
+            content.update(arrays.to_numpy(tensor.contiguous()).data)
+        keyed = hmac.HMAC(key.derive("digest"), hashes.SHA256())
+        keyed.update(content.digest())
+        return keyed.finalize()[:16].hex()
+
+    def seal(self, key: SecretKey, topic: str) -> bytes:
+        """The common part, under AES-GCM, for a site that is behind."""
+        tensors = {name: tensor.contiguous().clone() for name, tensor in self._common().items()}
+        content = wire.pack("common-state", {}, [self._counters(), safetensors.torch.save(tensors)])
+        nonce = os.urandom(_NONCE_BYTES)
+        encryptor = Cipher(algorithms.AES(key.derive("relay")), modes.GCM(nonce)).encryptor()
+        sealed = encryptor.update(content) + encryptor.finalize()
+        return wire.pack("state", {"topic": topic}, [nonce, sealed, encryptor.tag])
+
+    def caught_up(self, key: SecretKey, message: wire.Message) -> "State":
+        """This state, with its common part replaced by a sealed one."""
+        try:
+            nonce, sealed, tag = message.parts
+            mode = modes.GCM(bytes(nonce), bytes(tag))
+            decryptor = Cipher(algorithms.AES(key.derive("relay")), mode).decryptor()
+            content = decryptor.update(sealed) + decryptor.finalize()
+        except (InvalidTag, ValueError):
+            raise MessageError("The relayed state was altered, or has another key.") from None
+        counters, stored = map(bytes, wire.unpack(content, "common-state").parts)
+        number, digits = json.loads(counters)
+        groups: dict[str, Tensors] = {"shared": {}, "scaling": {}}
+        for path, tensor in safetensors.torch.load(stored).items():
+            group, _, name = path.partition("/")
+            groups[group][name] = tensor
+        return replace(
+            self, shared=groups["shared"], scaling=groups["scaling"], digits=digits, round=number
+        )
+
+    def _counters(self) -> bytes:
+        return json.dumps([self.round, self.digits], sort_keys=True).encode()
+
+    def _common(self) -> Tensors:
+        groups = {"shared": self.shared, "scaling": self.scaling}
+        return {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}

@@ -1,0 +1,61 @@
+"""A model's state as plain tensors, which is the form in which methods handle it."""
+
+import torch
+from torch import nn
+
+from sealfed.errors import ConfigError
+from sealfed.state import Tensors
+
+
+class Weights:
+    """The parameters that train and the buffers that can change. Tied tensors appear once.
+
+    They are read out on the CPU, in float32 or wider: bfloat16 would lose most of a small update.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.aliases: dict[str, list[str]] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        first_names: dict[int, str] = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if not isinstance(tensor, torch.Tensor) or tensor.is_complex():
+                raise ConfigError(f'The model\'s "{name}" is not a tensor of real numbers.')
+            # A buffer that starts with infinities is a mask, not a statistic.
+            is_parameter = isinstance(tensor, nn.Parameter)
+            if tensor.requires_grad if is_parameter else tensor.isfinite().all():
+                first = first_names.setdefault(id(tensor), name)
+                self.aliases.setdefault(first, []).append(name)
+                if isinstance(tensor, nn.Parameter):
+                    self.parameters[first] = tensor
+        if not self.parameters:
+            raise ConfigError("The model has no parameters to train.")
+        self.buffers = [name for name in self.aliases if name not in self.parameters]
+
+    def read(self, loaded: Tensors | None = None) -> Tensors:
+        """A copy. Given what was `loaded`, it keeps the low bits that the model could not hold."""
+        state = {}
+        for name, live in self._live().items():
+            narrow = live.is_floating_point() and live.element_size() < 4
+            dtype = torch.float32 if narrow else live.dtype
+            state[name] = live.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+            if narrow and loaded:
+                state[name] += loaded[name] - loaded[name].to(live.dtype)
+        return state
+
+    def load(self, state: Tensors) -> None:
+        for name, live in self._live().items():
+            live.copy_(state[name])
+
+    def export(self, state: Tensors) -> Tensors:
+        """A whole state dict, with frozen tensors and every name of a tied one."""
+        known = {alias: state[name] for name, names in self.aliases.items() for alias in names}
+        return {
+            name: known.get(name, live).to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, live in self.model.state_dict().items()
+        }
+
+    def _live(self) -> Tensors:
+        # Looked up afresh, since a module may replace a buffer instead of changing it.
+        state = self.model.state_dict()
+        return {name: state[name] for name in self.aliases}
