@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 import tomli_w
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic_core import ErrorDetails
 
 from sealfed.errors import ConfigError
@@ -24,6 +24,9 @@ DEMO: Mapping[str, Any] = {
     "data": {"path": DIGITS, "split": "dirichlet", "sites": 6},
     "method": {"name": "ditto"},
 }
+
+# An override of one of these replaces the other.
+_RIVALS = {"epochs": "steps", "steps": "epochs", "site": "split", "split": "site"}
 
 _PLUGIN = re.compile(r"(.+\.py):(\w+)")
 
@@ -52,6 +55,14 @@ def _builtin_or_plugin(builtins: tuple[str, ...]) -> pydantic.AfterValidator:
     return pydantic.AfterValidator(check)
 
 
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _one_as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 class _Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         extra="forbid",
@@ -64,7 +75,7 @@ class _Section(pydantic.BaseModel):
 
 
 class DataConfig(_Section):
-    path: str | None = None
+    path: Annotated[str, BeforeValidator(_path_as_text)] | None = None
     label: str = "label"
     site: str | None = None
     split: Literal["iid", "dirichlet"] | None = None
@@ -88,7 +99,9 @@ class ModelConfig(_Section):
 class MethodConfig(_Section):
     name: Annotated[str, _builtin_or_plugin(METHODS)] = "ditto"
     finetune_epochs: PositiveInt = 2
-    head: list[str] | None = Field(default=None, min_length=1)
+    head: Annotated[list[str], BeforeValidator(_one_as_list)] | None = Field(
+        default=None, min_length=1
+    )
     lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
     options: dict[str, Any] = {}
 
@@ -187,7 +200,7 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
+    merged = {key: value for key, value in base.items() if _RIVALS.get(key) not in changes}
     for key, value in changes.items():
         tables = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = _merged(base[key], value) if tables else value
@@ -200,8 +213,9 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         table = settings.get(section)
         value = table.get(key) if isinstance(table, dict) else None
         if isinstance(value, str) and "://" not in value and (key == "path" or plugin_parts(value)):
-            pattern = key == "path" and not (folder / value).exists() and glob.has_magic(value)
-            base = Path(glob.escape(str(folder.resolve()))) if pattern else folder.resolve()
+            base = folder.resolve()
+            if key == "path" and glob.has_magic(value) and not (folder / value).exists():
+                base = Path(glob.escape(str(base)))
             settings = _merged(settings, {section: {key: str(base / Path(value).expanduser())}})
     return settings
 

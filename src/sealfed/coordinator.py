@@ -77,6 +77,8 @@ class Coordinator:
         digests = {site: str(finished[site].header.get("digest")) for site in outcome.sites}
         [(self._current, _)] = Counter(digests.values()).most_common(1)
         self._holders = [site for site in digests if digests[site] == self._current]
+        if number and (odd := sorted(digests.keys() - self._holders)):
+            log.warning("Round %d: the global state differs at %s.", number, ", ".join(odd))
         outcome.scores = finished[self._holders[0]].field("scores", dict)
         return outcome
 

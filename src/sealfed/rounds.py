@@ -3,15 +3,18 @@
 import logging
 from collections.abc import Generator
 from dataclasses import astuple, dataclass, field, fields, replace
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 from typing import Any
 
+from sealfed import seeds
 from sealfed.clock import Clock
 from sealfed.config import Config
 from sealfed.data import scaling
 from sealfed.data.examples import SiteData
-from sealfed.methods.base import Learner, Method
-from sealfed.protection.base import Tally
+from sealfed.errors import ConfigError
+from sealfed.methods.base import Learner, Method, Round, Steps
+from sealfed.protection.base import Share, Tally
 from sealfed.site import Play
 from sealfed.state import State, Tensors
 from sealfed.training import Score, Trainer
@@ -41,6 +44,7 @@ class Rounds:
         site = Learner(
             self.name,
             number,
+            state.rounds_trained,
             self.config.method,
             _copied(state.shared),
             _copied(state.personal),
@@ -48,12 +52,36 @@ class Rounds:
             self.trainer,
             self.clock,
         )
-        if stage == "train":
-            yield from self.method.round(site) or ()
-        elif self.method.finish:
-            self.method.finish(site)
-        state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
+        self.own_scores = {}
+        if steps := self.method.round if stage == "train" else self.method.finish:
+            yield from self._follow(steps, site)
+        state = replace(
+            state,
+            shared=_copied(site.shared),
+            personal=_copied(site.personal),
+            rounds_trained=state.rounds_trained + (stage == "train"),
+        )
         return state, (yield from self._federation_scores(state))
+
+    def _follow(self, steps: Steps, site: Learner) -> Round:
+        """Seeding each step keeps a site's luck apart from other sites, retries and restarts."""
+        seed = partial(seeds.derive, self.config.seed, self.name, site.round)
+        self.trainer.seed(seed(0))
+        requests, answer = steps(site), None
+        if not isinstance(requests, Generator):
+            return
+        for step in count(1):
+            try:
+                request = requests.send(answer)
+            except StopIteration:
+                return
+            if not isinstance(request, Share):
+                raise ConfigError(
+                    f"The method yielded a {type(request).__name__}. "
+                    "Write `yield share(...)` or `yield from site.average(...)`."
+                )
+            answer = yield request
+            self.trainer.seed(seed(step))
 
     def _federation_scores(self, state: State) -> Generator[Tally, Any, dict[str, Any]]:
         """Keeps this site's scores at home, and gives those of all the sites together."""

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any, Protocol
 
-import torch
-
-from sealfed import arrays, seeds, wire
+from sealfed import arrays, wire
 from sealfed.ckks.key import SecretKey
 from sealfed.clock import Clock
 from sealfed.config import Config
@@ -93,11 +92,8 @@ class Site:
     def _play(self, stage: str, number: int) -> Exchange[bytes]:
         play, line = self._work.play(stage, number, self.state), self._line
         answer: Any = None
-        step = values = 0
+        values = 0
         while True:
-            # Seeding every step keeps a site's luck apart from other sites, retries and restarts.
-            torch.manual_seed(seeds.derive(self._config.seed, self.name, number, step))
-            step += 1
             try:
                 request = play.send(answer)
             except StopIteration as end:
@@ -105,13 +101,11 @@ class Site:
                 break
             if isinstance(request, Tally):
                 answer = yield from self._protection.tally(request.numbers, line)
-            elif isinstance(request, Share):
+            else:
                 values += sum(spec.size for spec in arrays.describe(request.values))
                 answer = yield from self._protection.mean(request, line)
-            else:
-                raise TypeError(f"A method must yield share(...), not {type(request).__name__}.")
 
-        self.state = State(state.shared, state.personal, state.scaling, line.digits, number)
+        self.state = replace(state, digits=line.digits, round=number)
         self.shared_values = max(self.shared_values, values)
         digest = self.state.digest(self._key)
         return wire.pack("done", {"topic": line.topic, "digest": digest, "scores": scores})

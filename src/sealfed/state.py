@@ -22,13 +22,14 @@ _NONCE_BYTES = 12
 
 @dataclass(frozen=True)
 class State:
-    """Every site holds the same state, bit for bit, apart from `personal`."""
+    """Alike at every site, bit for bit, apart from `personal` and `rounds_trained`."""
 
     shared: Tensors
     personal: Tensors = field(default_factory=dict)
     scaling: Tensors = field(default_factory=dict)
     digits: dict[str, int] = field(default_factory=dict)
     round: int = 0
+    rounds_trained: int = 0
 
     def digest(self, key: SecretKey) -> str:
         """Lets the server see which sites agree. Without the key it cannot test a guess."""

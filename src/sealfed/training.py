@@ -1,6 +1,5 @@
 """Local training and scoring. One trainer, and so one live model, serves all simulated sites."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice
@@ -53,6 +52,13 @@ class Trainer:
             isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()
         )
 
+    def seed(self, seed: int) -> None:
+        # torch.manual_seed also prepares each kind of accelerator, which takes milliseconds.
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
+
     def train(
         self,
         start: Tensors,
@@ -95,7 +101,7 @@ class Trainer:
             if _are_class_scores(outputs, targets):
                 classified += len(rows)
                 correct += float((outputs.argmax(1) == targets).sum())
-        finite = abs(loss) < torch.finfo(torch.float32).max and math.isfinite(loss)
+        finite = abs(loss) < torch.finfo(torch.float32).max
         return Score(len(examples), loss if finite else 0.0, classified, correct, not finite)
 
     @torch.no_grad()

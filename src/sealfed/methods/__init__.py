@@ -1,13 +1,11 @@
 """Methods say what to sum. None of them sees a ciphertext."""
 
-from collections.abc import Callable
-
 from sealfed import plugins
 from sealfed.errors import ConfigError
 from sealfed.methods import ditto, fedavg, fedper, finetune, local
-from sealfed.methods.base import Learner, Method, Round
+from sealfed.methods.base import Method, Steps
 
-MethodSource = str | Method | Callable[[Learner], Round | None]
+MethodSource = str | Method | Steps
 
 BUILT_IN = {
     "local": local.METHOD,

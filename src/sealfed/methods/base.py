@@ -28,6 +28,7 @@ class Learner:
 
     name: str
     round: int
+    rounds_trained: int
     settings: MethodConfig
     shared: Tensors
     personal: Tensors
@@ -65,10 +66,23 @@ class Learner:
         return self.shared | mean | {name: torch.relu(mean[name]) for name in variances}
 
 
+Steps = Callable[[Learner], Round | None]
+
+
 @dataclass(frozen=True)
 class Method:
     """A round, and optionally which tensors never leave a site and a last step at home."""
 
-    round: Callable[[Learner], Round | None]
+    round: Steps
     private: Callable[[MethodConfig, Weights], Collection[str]] | None = None
-    finish: Callable[[Learner], None] | None = None
+    finish: Steps | None = None
+
+
+def if_never_sampled(personalise: Callable[[Learner], object]) -> Steps:
+    """A last step that gives a personal model to each site that no round has."""
+
+    def finish(site: Learner) -> None:
+        if not site.rounds_trained:
+            personalise(site)
+
+    return finish

@@ -1,15 +1,17 @@
 """Ditto (Li et al. 2021): FedAvg, and at each site a personal model drawn to the global one."""
 
-from sealfed.methods.base import Learner, Method, Round
+from sealfed.methods.base import Learner, Method, Round, if_never_sampled
 
 
 def ditto(site: Learner) -> Round:
-    received = site.shared
-    trained = site.train(received)
-    site.personal = site.train(
-        received | site.personal, anchor=received, pull=site.settings.lambda_
-    )
+    trained = site.train(site.shared)
+    personalise(site)
     site.shared = yield from site.average(trained)
 
 
-METHOD = Method(ditto)
+def personalise(site: Learner) -> None:
+    start = site.personal or site.shared
+    site.personal = site.train(start, anchor=site.shared, pull=site.settings.lambda_)
+
+
+METHOD = Method(ditto, finish=if_never_sampled(personalise))

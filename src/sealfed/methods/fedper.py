@@ -2,14 +2,19 @@
 
 from sealfed.config import MethodConfig, suggestion
 from sealfed.errors import ConfigError
-from sealfed.methods.base import Learner, Method, Round
+from sealfed.methods.base import Learner, Method, Round, if_never_sampled
+from sealfed.state import Tensors
 from sealfed.weights import Weights
 
 
 def fedper(site: Learner) -> Round:
+    site.shared = yield from site.average(train_with_head(site))
+
+
+def train_with_head(site: Learner) -> Tensors:
     trained = site.train(site.shared | site.personal)
     site.personal = {name: trained[name] for name in site.personal}
-    site.shared = yield from site.average(trained)
+    return trained
 
 
 def head(settings: MethodConfig, weights: Weights) -> set[str]:
@@ -46,4 +51,4 @@ def _default_head(weights: Weights) -> str:
     return names[-1].rpartition(".")[0] or names[-1]
 
 
-METHOD = Method(fedper, private=head)
+METHOD = Method(fedper, private=head, finish=if_never_sampled(train_with_head))

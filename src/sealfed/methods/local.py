@@ -1,10 +1,12 @@
 """Each site alone: the score that a federation has to beat."""
 
-from sealfed.methods.base import Learner, Method
+from sealfed.methods.base import Learner, Method, if_never_sampled
 
 
 def local(site: Learner) -> None:
     site.personal = site.train(site.personal)
 
 
-METHOD = Method(local, private=lambda settings, weights: weights.aliases)
+METHOD = Method(
+    local, private=lambda settings, weights: weights.aliases, finish=if_never_sampled(local)
+)
