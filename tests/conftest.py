@@ -1,0 +1,16 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import sealfed
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+# The models here are tiny, and threads only slow them down.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def key():
+    return sealfed.SecretKey.generate()
