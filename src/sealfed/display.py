@@ -19,9 +19,8 @@ _READABLE = {
 @contextmanager
 def progress(rounds: int, console: Console) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     columns = TextColumn("Round"), MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, TextColumn("{task.description}"), console=console, transient=True
-    ) as bar:
+    options: dict[str, Any] = {"transient": True, "disable": not console.is_terminal}
+    with Progress(*columns, TextColumn("{task.description}"), console=console, **options) as bar:
         task = bar.add_task("", total=rounds)
 
         def advance(line: Mapping[str, Any]) -> None:

@@ -49,15 +49,14 @@ def prepare(
         data, schema = examples.from_python(sites, not builder or models.takes(builder, "classes"))
     _check_sites(data, config)
 
-    if builder is None:
-        name = models.default_name(schema.shape)
-        builder = models.resolve(name)
-        config = config.model_copy(update={"model": ModelConfig(name=name)})
+    name = (config.model.name or models.default_name(schema.shape)) if model is None else None
+    builder = builder or models.BUILT_IN[models.default_name(schema.shape)]
+    config = config.model_copy(update={"model": ModelConfig(name=name)})
     torch.manual_seed(seeds.derive(config.seed, "model"))
     built = models.build(builder, schema.shape, schema.classes)
     trainer = Trainer(built, config.train, loss)
-    for name, site in data.items():
-        _rehearse(trainer, name, site)
+    for site in data.items():
+        _rehearse(trainer, *site)
 
     start = first_state(chosen, config, trainer.weights)
     from_python = [part for part, value in given.items() if value is not None]

@@ -61,11 +61,6 @@ def inputs(table: pd.DataFrame) -> tuple[torch.Tensor, list[str]]:
 
 
 def _numbers(column: pd.Series) -> NDArray[np.float32]:
-    if str(column.name).startswith("Unnamed: "):
-        raise DataError(
-            f"{column.index[0][0]}: column {int(column.name[9:]) + 1} has no name. Name it, or "
-            "remove it if it is empty or holds row numbers."
-        )
     _refuse(column, column.isna(), "is empty. Fill it in, or remove the row.")
     text = column if pd.api.types.is_numeric_dtype(column) else column.astype(str).str.strip()
     numbers = pd.to_numeric(text, errors="coerce").astype(float)
@@ -105,7 +100,7 @@ def _is_image(cell: object) -> bool:
 
 
 def _refuse_two_spellings(name: str, values: pd.Index) -> None:
-    """ "Yes" beside "yes", or "1" beside "1.0", is more likely a slip than two classes or sites."""
+    """A "Yes" beside a "yes", or "1" beside "1.0", is more likely a slip than a second value."""
     seen: dict[Any, str] = {}
     numbers = pd.to_numeric(values, errors="coerce")
     for value, number in zip(values, numbers, strict=True):

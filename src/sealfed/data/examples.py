@@ -119,6 +119,8 @@ def _examples(source: Any) -> Examples:
         return InMemory(inputs, _widened(targets))
     examples = FromDataset(source)
     if len(examples):
+        if not isinstance(source[0], tuple | list):
+            raise TypeError(f"the first example is a {type(source[0]).__name__}, not a pair.")
         examples.batch(examples.trial_rows())
     return examples
 

@@ -2,7 +2,9 @@
 
 import glob
 import warnings
+from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -61,17 +63,31 @@ def _file(path: Path, as_text: Collection[str]) -> pd.DataFrame:
 
 
 def _csv(path: Path, as_text: Collection[str]) -> pd.DataFrame:
+    read = partial(
+        pd.read_csv,
+        path,
+        header=None,
+        keep_default_na=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+    # Read apart from the rows, since pandas would rename a repeated or missing name.
+    names = [name.strip() for name in read(nrows=1, dtype=str).iloc[0]]
+    counts = Counter(names)
+    for index, name in enumerate(names):
+        if not name:
+            raise ValueError(f"column {index + 1} has no name. Name it, or remove it.")
+        if counts[name] > 1:
+            raise ValueError(f'it has two columns named "{name}". Rename one, or remove it.')
     with warnings.catch_warnings():
         # Of rows that are longer than the header, pandas would only warn that it drops the rest.
         warnings.simplefilter("error", pd.errors.ParserWarning)
-        table = pd.read_csv(
-            path,
+        table = read(
+            header=0,
+            names=names,
             dtype=dict.fromkeys(as_text, str),
             index_col=False,
-            keep_default_na=False,
             na_values=[""],
-            skip_blank_lines=False,
-            skipinitialspace=True,
             low_memory=False,
         )
     return _numbered(table, 2).dropna(how="all")

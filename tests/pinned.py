@@ -1,0 +1,51 @@
+"""What the fixtures hold. `python tests/pinned.py` writes those of a new format version.
+
+The keys in tests/fixtures protect nothing. Never change a version's files once it is released.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from helpers import blobs, config, small_net
+
+import sealfed
+from sealfed import wire
+from sealfed.ckks.classic import ClassicKey, Parameters
+from sealfed.state import State
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+RAMP = np.linspace(-1, 1, 23_000, dtype=np.float32)
+SITES = [({"w": RAMP, "n": np.int64(500)}, 1), ({"w": 3 * RAMP, "n": np.int64(700)}, 3)]
+STATE = State({"w": torch.arange(3.0)}, {}, {"mean": torch.ones(1)}, {"sum": 2}, round=7)
+
+
+def small_run(out):
+    settings = config("ditto", "none", rounds=1, fraction=0.5)
+    return sealfed.run(settings, model=small_net, sites=blobs(), out=out, record=True)
+
+
+def write(folder):
+    key, classic = sealfed.SecretKey.generate(), ClassicKey.generate(Parameters(28, 26))
+    ranges = [key.encrypt_ranges(*site) for site in SITES]
+    layout = key.decrypt_ranges(sealfed.add(ranges), SITES[0][0])
+    uploads = [key.encrypt(update, layout, weight) for update, weight in SITES]
+    folder.mkdir()
+    for name, data in {
+        "secret-key": key.to_bytes(),
+        "ranges": ranges[0],
+        "layout": layout.to_bytes(),
+        "upload": uploads[0],
+        "total": sealfed.add(uploads),
+        "state": STATE.seal(key, "topic"),
+        "classic-secret-key": classic.to_bytes(),
+        "classic-upload": classic.encrypt(RAMP[:4].astype(float), 0.25, "topic"),
+    }.items():
+        (folder / f"{name}.sfed").write_bytes(data)
+    (folder / "state-digest.txt").write_text(STATE.digest(key))
+    small_run(folder / "run")
+
+
+if __name__ == "__main__":
+    write(FIXTURES / f"v{wire.VERSION}")

@@ -1,0 +1,62 @@
+"""Promises about the code as a whole, and the docs' examples."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sealfed import Config
+
+ROOT = Path(__file__).parents[1]
+SOURCES = {path: path.read_text() for path in (ROOT / "src").rglob("*.py")}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def loaded_by(statement):
+    code = f"import sys; {statement}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+def test_the_server_needs_neither_torch_nor_the_code_that_holds_a_key():
+    loaded = loaded_by("import sealfed.coordinator; from sealfed import add")
+    assert not loaded & {"torch", "sealfed.ckks.key"}
+
+
+def test_help_imports_nothing_heavy():
+    assert not loaded_by("import sealfed.cli") & {"torch", "numpy", "pydantic", "tenseal"}
+
+
+def test_only_the_ckks_package_imports_tenseal():
+    users = [path for path, text in SOURCES.items() if re.search(r"(import|from) tenseal", text)]
+    assert {path.parent.name for path in users} == {"ckks"}
+
+
+def test_nothing_is_unpickled():
+    assert not [
+        path
+        for path, text in SOURCES.items()
+        if re.search(r"pickle|(?<!safetensors\.)torch\.load", text)
+    ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere_and_its_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(encoding="utf-8"), {}
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
+        assert (page.parent / link).exists()
+    for language, code in re.findall(r"(?s)```(python|toml)\n(.*?)```", text):
+        if language == "python":
+            exec(code, names)
+        else:
+            Path("study.toml").write_text(code)
+            Config.load("study.toml")
+
+
+def test_the_reference_lists_every_setting():
+    reference = (ROOT / "docs/config.md").read_text(encoding="utf-8")
+    for name, value in Config().model_dump().items():
+        for key in [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]:
+            assert f"| `{key}` |" in reference
