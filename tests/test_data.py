@@ -61,7 +61,7 @@ def test_a_table(tmp_path, saved):
     ("saved", "message"),
     [
         (ROWS.replace("label", "Label"), 'no column "label". Did you mean "Label"'),
-        (ROWS.replace(",", ";"), 'Its columns are "x;y;label;site"'),
+        (ROWS.replace(",", ";"), '"x;y;label;site".* with commas between'),
         (ROWS.replace("3,10", "n/k,10"), 'row 4: column "x" holds "n/k"'),
         (ROWS.replace("3,10", "inf,10"), 'row 4: column "x" holds "inf"'),
         (ROWS.replace("3,10", ",10"), 'row 4: column "x" is empty'),
@@ -81,6 +81,21 @@ def test_a_table_that_would_be_misread_is_refused(tmp_path, saved, message):
     (tmp_path / "rows.csv").write_text(saved)
     with pytest.raises(DataError, match=message):
         load(tmp_path / "rows.csv", site="site")
+
+
+@pytest.mark.filterwarnings("ignore:The DataFrame has column names of mixed type")
+def test_a_parquet_file_as_pandas_saves_it(tmp_path):
+    table = pd.DataFrame({0: [1, 2], "label": [True, False], "site": ["Zo\xeb", "b"], "id": [8, 9]})
+    table.astype({"site": "category"}).set_index(["id", "site"]).to_parquet(tmp_path / "a.parquet")
+    sites, schema = load(tmp_path / "a.parquet", site="site")
+    assert (schema.features, schema.labels) == (["0"], [False, True])
+    assert contents(sites) == {"Zo\xeb": [([1], 1)], "b": [([2], 0)]}
+
+
+def test_two_encodings_of_an_accent_are_one_site(tmp_path):
+    rows = "x,label,site\n1,0,Zo\xeb\n2,1,Zoe\u0308\n3,1,b\n"
+    (tmp_path / "rows.csv").write_text(rows, encoding="utf-8")
+    assert set(load(tmp_path / "rows.csv", site="site")[0]) == {"Zo\xeb", "b"}
 
 
 def test_numeric_labels_sort_as_numbers_and_site_names_stay_text(tmp_path):

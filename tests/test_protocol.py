@@ -163,6 +163,15 @@ def test_by_default_headers_hold_no_count_or_score_of_a_site():
     assert last[0] == last[1] == last[2]
 
 
+def test_a_score_that_rests_on_one_site_stays_there():
+    sites = {
+        name: (train, test if name == "a" else None) for name, (train, test) in blobs().items()
+    }
+    result = Network(config(), sites=sites).run(0)
+    assert result.summary["global"] is None
+    assert result.site_scores["a"]["global"]["accuracy"] > 0
+
+
 def test_a_site_refuses_a_total_with_too_few_sites():
     def fault(network, name, message):
         total = wire.unpack(message)

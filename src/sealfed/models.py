@@ -60,12 +60,13 @@ def build(builder: Builder, shape: Shape, classes: int | None) -> nn.Module:
     offered = {"shape": shape, "classes": classes}
     try:
         model = builder(**{name: value for name, value in offered.items() if takes(builder, name)})
+        # The builder may hand out an object that its owner still uses.
+        model = copy.deepcopy(model)
     except Exception as error:
         raise ConfigError(f"The model cannot be built. {explain(error)}") from error
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The model's builder gave a {type(model).__name__}, not an nn.Module.")
-    # The builder may hand out an object that its owner still uses.
-    return copy.deepcopy(model)
+    return model
 
 
 def default_name(shape: Shape) -> str:

@@ -94,7 +94,9 @@ class Rounds:
         if any(score.diverged for score in own.values()):
             log.warning("%s has a test loss that is not finite. Check its test data.", self.name)
         totals = iter((yield Tally([part for score in own.values() for part in astuple(score)])))
-        return {kind: Score(*islice(totals, len(fields(Score)))).report() for kind in own}
+        # If one site alone has test data, the federation's score would be that site's.
+        sums = {kind: Score(*islice(totals, len(fields(Score)))) for kind in own}
+        return {kind: total.report(self.config.min_sites) for kind, total in sums.items()}
 
 
 def first_state(method: Method, config: Config, weights: Weights) -> State:

@@ -19,7 +19,7 @@ def categories(column: pd.Series) -> tuple[NDArray[np.intp], list[Any]]:
     """Each row's number in the sorted list of a label or site column's values."""
     text = pd.api.types.is_string_dtype(column)
     if text:
-        column = column.str.strip().replace("", None)
+        column = column.str.strip().str.normalize("NFC").replace("", None)
     _refuse(column, column.isna(), "is empty. Fill it in, or remove the row.")
     try:
         codes, values = pd.factorize(column, sort=True)

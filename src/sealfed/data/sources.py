@@ -13,6 +13,7 @@ from sealfed.config import DIGITS, suggestion
 from sealfed.errors import DataError
 
 _SUFFIXES = (".parquet", ".csv")
+_CSV_FORM = "A CSV file must be UTF-8, with commas between columns and their names on line 1."
 
 
 def read(path: str, required: Collection[str]) -> pd.DataFrame:
@@ -51,18 +52,21 @@ def _files(path: str) -> list[Path]:
     return files
 
 
-def _file(path: Path, as_text: Collection[str]) -> pd.DataFrame:
+def _file(path: Path, named: Collection[str]) -> pd.DataFrame:
     if path.suffix.lower() not in _SUFFIXES:
         raise DataError(f"{path} is not a .parquet or .csv file.")
     try:
         if path.suffix.lower() == ".csv":
-            return _csv(path, as_text)
-        return _numbered(pd.read_parquet(path, to_pandas_kwargs={"ignore_metadata": True}), 1)
+            return _csv(path, named)
+        table = pd.read_parquet(path)
     except (OSError, ValueError, pd.errors.ParserWarning) as error:
-        raise DataError(f"{path} cannot be read: {str(error).strip()}") from None
+        form = f" {_CSV_FORM}" if path.suffix.lower() == ".csv" else ""
+        raise DataError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.{form}") from None
+    # An index that pandas saved is no feature, but it may be the label or the site.
+    return _numbered(table.reset_index([name for name in table.index.names if name in named]), 1)
 
 
-def _csv(path: Path, as_text: Collection[str]) -> pd.DataFrame:
+def _csv(path: Path, named: Collection[str]) -> pd.DataFrame:
     read = partial(
         pd.read_csv,
         path,
@@ -73,6 +77,8 @@ def _csv(path: Path, as_text: Collection[str]) -> pd.DataFrame:
     )
     # Read apart from the rows, since pandas would rename a repeated or missing name.
     names = [name.strip() for name in read(nrows=1, dtype=str).iloc[0]]
+    if len(names) == 1:
+        raise ValueError(f"its first line has the single column {_listed(names)}")
     counts = Counter(names)
     for index, name in enumerate(names):
         if not name:
@@ -85,7 +91,7 @@ def _csv(path: Path, as_text: Collection[str]) -> pd.DataFrame:
         table = read(
             header=0,
             names=names,
-            dtype=dict.fromkeys(as_text, str),
+            dtype=dict.fromkeys(named, str),
             index_col=False,
             na_values=[""],
             low_memory=False,
@@ -113,6 +119,7 @@ def _digits() -> pd.DataFrame:
 def _numbered(table: pd.DataFrame, first: int) -> pd.DataFrame:
     """The columns that hold data. pandas leaves its row numbers behind in ones of these names."""
     table.index = pd.RangeIndex(first, first + len(table))
+    table.columns = table.columns.map(str)
     return table.loc[:, ~table.columns.str.fullmatch(r"__index_level_\d+__")]
 
 
