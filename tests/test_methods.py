@@ -219,7 +219,7 @@ def test_a_site_with_nan_in_its_data_changes_nothing_for_the_others(caplog):
     without = sealfed.run(config("ditto"), model=small_net, sites=blobs("ab"))
     assert same(result.state_dict(), without.state_dict())
     assert same(result.state_dict("c"), result.state_dict())
-    assert result.summary["absences"] == 2
+    assert (result.summary["absences"], result.summary["unscored"]) == (2, ["c"])
     assert 'c sits this round out. "0.weight" holds NaN' in caplog.text
 
 

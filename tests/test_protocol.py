@@ -151,25 +151,14 @@ def test_a_marker_reaches_the_server_only_without_protection(protection):
     assert (b"marked" in everything) == (protection == "none")
 
 
-def test_by_default_headers_hold_no_count_or_score_of_a_site():
+def test_by_default_headers_hold_no_count_or_score():
     network = Network(config("ditto", fraction=0.7))
     network.run(0)
     messages = [wire.unpack(message) for message in network.seen]
     assert {name for message in messages for name in message.header} == {
-        *("scheme", "key", "topic", "least", "sites", "stage", "round", "digest", "scores")
+        *("scheme", "key", "topic", "least", "sites", "stage", "round", "digest")
     }
     assert {m.header["scheme"] for m in messages if "scheme" in m.header} == {"ckks"}
-    last = [message.header["scores"] for message in messages[-3:]]
-    assert last[0] == last[1] == last[2]
-
-
-def test_a_score_that_rests_on_one_site_stays_there():
-    sites = {
-        name: (train, test if name == "a" else None) for name, (train, test) in blobs().items()
-    }
-    result = Network(config(), sites=sites).run(0)
-    assert result.summary["global"] is None
-    assert result.site_scores["a"]["global"]["accuracy"] > 0
 
 
 def test_a_site_refuses_a_total_with_too_few_sites():

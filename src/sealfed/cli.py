@@ -22,9 +22,7 @@ def main() -> None:
 
 @app.command()
 def run(
-    config: Annotated[
-        Path | None, typer.Argument(help="A TOML file. Without one, the demo runs.")
-    ] = None,
+    config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.lr=0.05."),
@@ -39,7 +37,7 @@ def run(
         bool, typer.Option("--overwrite", help="Replace a run that the folder already holds.")
     ] = False,
 ) -> None:
-    """Train with all the sites on this machine."""
+    """Train with all the sites on this machine. With no CONFIG, run the demo."""
     from rich.console import Console
     from rich.logging import RichHandler
 

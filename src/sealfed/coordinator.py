@@ -7,7 +7,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from sealfed import seeds, wire
 from sealfed.clock import Clock
@@ -26,12 +25,21 @@ Exchange = Callable[[bytes, Sequence[str]], Iterable[tuple[str, bytes]]]
 class Outcome:
     """All that the server knows of a round once it has ended."""
 
+    stage: str
     round: int
     asked: Sequence[str]
     sites: list[str] = field(default_factory=list)
     rejected: dict[str, str] = field(default_factory=dict)
     sums: int = 0
-    scores: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        ends = {"open": "The opening round", "close": "The closing round"}
+        return ends.get(self.stage, f"Round {self.round}")
+
+    @property
+    def absent(self) -> list[str]:
+        return sorted(set(self.asked) - set(self.sites))
 
 
 class Coordinator:
@@ -41,7 +49,7 @@ class Coordinator:
         self._config, self._sites = config, sorted(sites)
         self._adders, self._exchange, self._clock = adders, exchange, clock
         self._current: str | None = None  # A keyed digest of the global state.
-        self._holders: list[str] = []
+        self._holders: set[str] = set()
 
     def open(self) -> Outcome:
         """Round 0, in which the sites agree on how to scale their inputs."""
@@ -60,47 +68,42 @@ class Coordinator:
         return self._play("close", self._config.rounds + 1, self._sites)
 
     def _play(self, stage: str, number: int, sites: Sequence[str]) -> Outcome:
-        outcome = Outcome(number, sites)
+        outcome = Outcome(stage, number, sites)
         present = self._catch_up(sites, outcome) if self._current else sites
         message = wire.pack("round", {"stage": stage, "round": number, "digest": self._current})
-        finished: dict[str, wire.Message] = {}
+        digests: dict[str, str] = {}
         while True:
-            total, present = self._step(message, present, finished, outcome)
-            if total is None or finished:
+            total, present = self._step(message, present, digests, outcome)
+            if total is None or digests:
                 break
             self._require_quorum(present, outcome)
             message = self._clock("aggregate", total.total)
             outcome.sums += 1
 
-        outcome.sites = sorted(finished)
+        outcome.sites = sorted(digests)
         self._require_quorum(outcome.sites, outcome)
-        digests = {site: str(finished[site].header.get("digest")) for site in outcome.sites}
-        [(self._current, _)] = Counter(digests.values()).most_common(1)
-        self._holders = [site for site in digests if digests[site] == self._current]
-        if number and (odd := sorted(digests.keys() - self._holders)):
-            log.warning("Round %d: the global state differs at %s.", number, ", ".join(odd))
-        outcome.scores = finished[self._holders[0]].field("scores", dict)
+        [(self._current, _)] = Counter(map(digests.get, outcome.sites)).most_common(1)
+        self._holders = {site for site in digests if digests[site] == self._current}
+        # At the start a difference is normal: one seed gives other last bits on other processors.
+        if stage != "open" and (odd := sorted(digests.keys() - self._holders)):
+            log.warning("%s: the global state differs at %s.", outcome.name, ", ".join(odd))
         return outcome
 
     def _step(
-        self,
-        message: bytes,
-        sites: Sequence[str],
-        finished: dict[str, wire.Message],
-        outcome: Outcome,
+        self, message: bytes, sites: Sequence[str], digests: dict[str, str], outcome: Outcome
     ) -> tuple[Sum | None, list[str]]:
-        """Send one message, and add the uploads that answer it as they arrive."""
+        """Send one message, and add the uploads that answer it. Sites that are done say so."""
         total, accepted = None, []
         for site, reply in self._ask(message, sites, outcome):
             try:
                 if reply.kind == "done":
-                    finished[site] = reply
+                    digests[site] = reply.field("digest", str)
                     continue
-                total = total or self._new_sum(reply)
+                if total is None or not accepted:
+                    total = self._new_sum(reply)
                 self._clock("aggregate", total.add, reply)
                 accepted.append(site)
             except MessageError as error:
-                total = total if accepted else None
                 self._reject(site, error, outcome)
         return total, accepted
 
@@ -114,12 +117,12 @@ class Coordinator:
         """Relay the global state to the sites that lack it. Returns those that now hold it."""
         if behind := [site for site in sites if site not in self._holders]:
             request = wire.pack("fetch", {"digest": self._current})
-            offers = (self._ask(request, [holder], outcome) for holder in self._holders)
+            offers = (self._ask(request, [holder], outcome) for holder in sorted(self._holders))
             states = (reply for offer in offers for _, reply in offer if reply.kind == "state")
             if state := next(states, None):
                 relayed = wire.pack("state", state.header, map(bytes, state.parts))
                 replies = self._ask(relayed, behind, outcome)
-                self._holders += [site for site, reply in replies if reply.kind == "done"]
+                self._holders |= {site for site, reply in replies if reply.kind == "done"}
         return [site for site in sites if site in self._holders]
 
     def _ask(
@@ -143,11 +146,11 @@ class Coordinator:
 
     def _reject(self, site: str, error: MessageError, outcome: Outcome) -> None:
         outcome.rejected[site] = str(error)
-        log.warning("Round %d: a message from %s was rejected. %s", outcome.round, site, error)
+        log.warning("%s: a message from %s was rejected. %s", outcome.name, site, error)
 
     def _require_quorum(self, sites: Sequence[str], outcome: Outcome) -> None:
         if len(sites) < self._config.min_sites:
             raise FederationError(
-                f"Round {outcome.round} stopped: {len(sites)} of {len(outcome.asked)} sites took "
+                f"{outcome.name} stopped: {len(sites)} of {len(outcome.asked)} sites took "
                 f"part, and min_sites is {self._config.min_sites}."
             )

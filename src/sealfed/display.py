@@ -10,9 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 _READABLE = {
-    "ckks": "no weight, example count or per-site score",
-    "ckks-classic": "each site's example count, but no weight or per-site score",
-    "none": "every update, example count and per-site score",
+    "ckks": "no weight, example count or score",
+    "ckks-classic": "each site's example count, but no weight or score",
+    "none": "every update, example count and score",
 }
 
 
@@ -42,6 +42,8 @@ def closing_table(summary: Mapping[str, Any]) -> Table:
         table.add_row("Absences", f"{summary['absences']} (rounds.jsonl names the sites)")
     table.add_row("Global model", _score(summary["global"]))
     table.add_row("Personal models", _score(summary["personal"]))
+    if summary["unscored"]:
+        table.add_row("Not in the scores", ", ".join(summary["unscored"]))
     table.add_row("Values shared", f"{summary['shared_values']:,} a site and round")
     for way in ("up", "down"):
         sent = summary[f"bytes_{way}"]

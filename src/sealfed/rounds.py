@@ -32,13 +32,14 @@ class Rounds:
     trainer: Trainer
     clock: Clock
     own_scores: dict[str, Any] = field(default_factory=dict)
+    federation_scores: dict[str, Any] = field(default_factory=dict)
 
     def play(self, stage: str, number: int, state: State) -> Play:
         if stage == "open":
             if self.data.raw:
                 totals = yield Tally(scaling.moments(self.data.train))
                 state = replace(state, scaling=scaling.from_moments(totals))
-            return state, {}
+            return state
 
         # Copies, so that a method which works in place cannot spoil the last whole round.
         site = Learner(
@@ -61,7 +62,8 @@ class Rounds:
             personal=_copied(site.personal),
             rounds_trained=state.rounds_trained + (stage == "train"),
         )
-        return state, (yield from self._federation_scores(state))
+        yield from self._score(state)
+        return state
 
     def _follow(self, steps: Steps, site: Learner) -> Round:
         """Seeding each step keeps a site's luck apart from other sites, retries and restarts."""
@@ -83,8 +85,8 @@ class Rounds:
             answer = yield request
             self.trainer.seed(seed(step))
 
-    def _federation_scores(self, state: State) -> Generator[Tally, Any, dict[str, Any]]:
-        """Keeps this site's scores at home, and gives those of all the sites together."""
+    def _score(self, state: State) -> Generator[Tally, Any, None]:
+        """Even the federation's scores stay here: an exact accuracy gives away its denominator."""
         test = scaling.applied(state.scaling, self.data.test)
         own = {
             kind: self.clock("evaluate", self.trainer.score, model, test) if model else Score()
@@ -94,9 +96,8 @@ class Rounds:
         if any(score.diverged for score in own.values()):
             log.warning("%s has a test loss that is not finite. Check its test data.", self.name)
         totals = iter((yield Tally([part for score in own.values() for part in astuple(score)])))
-        # If one site alone has test data, the federation's score would be that site's.
         sums = {kind: Score(*islice(totals, len(fields(Score)))) for kind in own}
-        return {kind: total.report(self.config.min_sites) for kind, total in sums.items()}
+        self.federation_scores = {kind: total.report() for kind, total in sums.items()}
 
 
 def first_state(method: Method, config: Config, weights: Weights) -> State:

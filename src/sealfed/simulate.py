@@ -10,7 +10,7 @@ import torch
 from sealfed.ckks.key import SecretKey
 from sealfed.clock import Clock
 from sealfed.config import Config
-from sealfed.coordinator import Coordinator
+from sealfed.coordinator import Coordinator, Outcome
 from sealfed.errors import ConfigError, FederationError, explain
 from sealfed.folder import FORMAT, RunFolder
 from sealfed.methods import MethodSource
@@ -93,7 +93,7 @@ class Simulation:
                     folder.add_round(result.rounds[-1])
                 if on_round:
                     on_round(result.rounds[-1])
-            scores = self._server.close().scores
+            closing = self._server.close()
             result.site_scores = {name: work.own_scores for name, work in self._work.items()}
         except FederationError as error:
             # A real server never learns why a site sat out. Here the reader owns the sites too.
@@ -108,7 +108,7 @@ class Simulation:
             if folder and result.rounds:
                 folder.save_models(result)
 
-        result.summary = self._summary(result, scores, time.perf_counter() - started)
+        result.summary = self._summary(result, closing, time.perf_counter() - started)
         if folder:
             folder.finish(result.summary)
         return result
@@ -120,16 +120,16 @@ class Simulation:
         return {
             "round": number,
             "sites": outcome.sites,
-            "absent": sorted(set(outcome.asked) - set(outcome.sites)),
+            "absent": outcome.absent,
             "rejected": outcome.rejected,
             "sums": outcome.sums,
             "bytes_up": self._traffic.total("up") - up,
             "bytes_down": self._traffic.total("down") - down,
             "seconds": time.perf_counter() - started,
-            **outcome.scores,
+            **self._scores(outcome),
         }
 
-    def _summary(self, result: Result, scores: dict[str, Any], seconds: float) -> dict[str, Any]:
+    def _summary(self, result: Result, closing: Outcome, seconds: float) -> dict[str, Any]:
         config = result.config
         shared = max(site.shared_values for site in self.sites.values())
         return {
@@ -146,6 +146,11 @@ class Simulation:
             "bytes_down_split": self._traffic.bytes["down"],
             "bytes_plaintext": 4 * shared * sum(len(line["sites"]) for line in result.rounds),
             "absences": sum(len(line["absent"]) for line in result.rounds),
+            "unscored": closing.absent,
             "seconds": {"total": seconds, **self._clock.seconds},
-            **scores,
+            **self._scores(closing),
         }
+
+    def _scores(self, outcome: Outcome) -> dict[str, Any]:
+        """The server has none, but every site that saw the round through has the same."""
+        return self._work[outcome.sites[0]].federation_scores

@@ -15,8 +15,8 @@ from sealfed.state import State
 
 log = logging.getLogger(__name__)
 
-Play = Generator[Share | Tally, Any, tuple[State, dict[str, Any]]]
-"""Asks for sums, and returns the next state and the scores that the server may see."""
+Play = Generator[Share | Tally, Any, State]
+"""Asks for sums, and returns the next state."""
 
 
 class Work(Protocol):
@@ -97,7 +97,7 @@ class Site:
             try:
                 request = play.send(answer)
             except StopIteration as end:
-                state, scores = end.value
+                state = end.value
                 break
             if isinstance(request, Tally):
                 answer = yield from self._protection.tally(request.numbers, line)
@@ -107,5 +107,4 @@ class Site:
 
         self.state = replace(state, digits=line.digits, round=number)
         self.shared_values = max(self.shared_values, values)
-        digest = self.state.digest(self._key)
-        return wire.pack("done", {"topic": line.topic, "digest": digest, "scores": scores})
+        return wire.pack("done", {"topic": line.topic, "digest": self.state.digest(self._key)})

@@ -23,15 +23,14 @@ _SCORING_BATCH = 128
 class Score:
     """Sums over test examples, so that scores add up across sites."""
 
-    sites: float = 0.0
     examples: float = 0.0
     loss: float = 0.0
     classified: float = 0.0
     correct: float = 0.0
     diverged: float = 0.0
 
-    def report(self, least_sites: int = 1) -> dict[str, float | None] | None:
-        if round(self.sites) < least_sites:
+    def report(self) -> dict[str, float | None] | None:
+        if not self.examples:
             return None
         return {
             "loss": None if self.diverged else self.loss / self.examples,
@@ -90,8 +89,6 @@ class Trainer:
 
     @torch.no_grad()
     def score(self, state: Tensors, examples: Examples) -> Score:
-        if not len(examples):
-            return Score()
         self.weights.load(state)
         self.model.eval()
         loss = classified = correct = 0.0
@@ -105,7 +102,7 @@ class Trainer:
                 classified += len(rows)
                 correct += float((outputs.argmax(1) == targets).sum())
         finite = abs(loss) < torch.finfo(torch.float32).max
-        return Score(1, len(examples), loss if finite else 0.0, classified, correct, not finite)
+        return Score(len(examples), loss if finite else 0.0, classified, correct, not finite)
 
     @torch.no_grad()
     def rehearse(self, examples: Examples) -> None:
