@@ -72,11 +72,14 @@ class TestByHand:
         assert result.site_scores["a"]["global"]["loss"] == pytest.approx(1.75**2 / 2, 1e-5)
 
     def test_finetune(self, protection):
-        assert numbers(by_hand("finetune", protection, finetune_epochs=1)) == [3.75, 2.875, 4.875]
+        # By default at a tenth of the rate: a twentieth of the way from 3.75 to the target.
+        assert numbers(by_hand("finetune", protection, finetune_epochs=1)) == [3.75, 3.6625, 3.8625]
+        assert numbers(by_hand("finetune", protection, personal_lr=0.5)) == [3.75, 2.4375, 5.4375]
 
     def test_ditto(self, protection):
         # Round 2 at a: v = 1 - 0.5 * ((1 - 2) + 2 * (1 - 2.5)) = 3, with w = 2.5 as received.
         assert numbers(by_hand("ditto", protection, **{"lambda": 2})) == [3.75, 3.0, 4.0]
+        assert numbers(by_hand("ditto", protection, rounds=1, personal_lr=0.25)) == [2.5, 0.5, 1.5]
 
     def test_fedper(self, protection):
         # After round 1 the base is 2.5 and the heads are 1 and 3, so the errors are 1.5 and -0.5.

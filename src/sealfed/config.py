@@ -99,6 +99,7 @@ class ModelConfig(_Section):
 class MethodConfig(_Section):
     name: Annotated[str, _builtin_or_plugin(METHODS)] = "ditto"
     finetune_epochs: PositiveInt = 2
+    personal_lr: PositiveFloat | None = None
     head: Annotated[list[str], BeforeValidator(_one_as_list)] | None = Field(
         default=None, min_length=1
     )

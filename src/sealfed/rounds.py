@@ -46,7 +46,7 @@ class Rounds:
             self.name,
             number,
             state.rounds_trained,
-            self.config.method,
+            self.config,
             _copied(state.shared),
             _copied(state.personal),
             scaling.applied(state.scaling, self.data.train),

@@ -64,13 +64,14 @@ class Trainer:
         start: Tensors,
         examples: Examples,
         epochs: int | None = None,
+        lr: float | None = None,
         anchor: Tensors | None = None,
         pull: float = 0.0,
     ) -> Tensors:
         """Train from `start` with a new optimiser, on loss + pull / 2 * |weights - anchor|²."""
         self.weights.load(start)
         self.model.train()
-        optimizer = self._optimizer()
+        optimizer = self._optimizer(self._config.lr if lr is None else lr)
         tethers = [
             (parameter, anchor[name].to(parameter))
             for name, parameter in self.weights.parameters.items()
@@ -111,12 +112,12 @@ class Trainer:
         inputs, targets = self._place(examples, examples.trial_rows())
         float(self._loss(self.model(inputs), targets))
 
-    def _optimizer(self) -> torch.optim.Optimizer:
+    def _optimizer(self, lr: float) -> torch.optim.Optimizer:
         config, parameters = self._config, list(self.weights.parameters.values())
         if config.optimizer == "adamw":
-            return torch.optim.AdamW(parameters, config.lr, weight_decay=config.weight_decay)
+            return torch.optim.AdamW(parameters, lr, weight_decay=config.weight_decay)
         return torch.optim.SGD(
-            parameters, config.lr, momentum=config.momentum, weight_decay=config.weight_decay
+            parameters, lr, momentum=config.momentum, weight_decay=config.weight_decay
         )
 
     def _batches(self, size: int, epochs: int | None) -> Iterator[torch.Tensor]:

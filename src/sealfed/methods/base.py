@@ -8,7 +8,7 @@ import torch
 
 from sealfed import arrays
 from sealfed.clock import Clock
-from sealfed.config import MethodConfig
+from sealfed.config import Config, MethodConfig
 from sealfed.data.examples import Examples
 from sealfed.protection.base import Share, share
 from sealfed.state import Tensors
@@ -29,12 +29,16 @@ class Learner:
     name: str
     round: int
     rounds_trained: int
-    settings: MethodConfig
+    config: Config
     shared: Tensors
     personal: Tensors
     data: Examples
     trainer: Trainer
     clock: Clock
+
+    @property
+    def settings(self) -> MethodConfig:
+        return self.config.method
 
     @property
     def examples(self) -> int:
@@ -45,11 +49,14 @@ class Learner:
         start: Tensors,
         *,
         epochs: int | None = None,
+        lr: float | None = None,
         anchor: Tensors | None = None,
         pull: float = 0.0,
     ) -> Tensors:
         """The model after training on this site's data, drawn towards `anchor` by `pull`."""
-        trained = self.clock("train", self.trainer.train, start, self.data, epochs, anchor, pull)
+        trained = self.clock(
+            "train", self.trainer.train, start, self.data, epochs, lr, anchor, pull
+        )
         for name, tensor in trained.items():
             arrays.peak(name, arrays.to_numpy(tensor))
         return trained

@@ -10,8 +10,10 @@ def ditto(site: Learner) -> Round:
 
 
 def personalise(site: Learner) -> None:
-    start = site.personal or site.shared
-    site.personal = site.train(start, anchor=site.shared, pull=site.settings.lambda_)
+    start, settings = site.personal or site.shared, site.settings
+    site.personal = site.train(
+        start, lr=settings.personal_lr, anchor=site.shared, pull=settings.lambda_
+    )
 
 
 METHOD = Method(ditto, finish=if_never_sampled(personalise))

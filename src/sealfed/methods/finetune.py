@@ -5,7 +5,9 @@ from sealfed.methods.fedavg import fedavg
 
 
 def finetune(site: Learner) -> None:
-    site.personal = site.train(site.shared, epochs=site.settings.finetune_epochs)
+    # At the full rate, a site's few examples undo much of what the federation learnt.
+    lr = site.settings.personal_lr or site.config.train.lr / 10
+    site.personal = site.train(site.shared, epochs=site.settings.finetune_epochs, lr=lr)
 
 
 METHOD = Method(fedavg, finish=finetune)
