@@ -78,8 +78,10 @@ class TestByHand:
 
     def test_ditto(self, protection):
         # Round 2 at a: v = 1 - 0.5 * ((1 - 2) + 2 * (1 - 2.5)) = 3, with w = 2.5 as received.
-        assert numbers(by_hand("ditto", protection, **{"lambda": 2})) == [3.75, 3.0, 4.0]
-        assert numbers(by_hand("ditto", protection, rounds=1, personal_lr=0.25)) == [2.5, 0.5, 1.5]
+        assert numbers(by_hand("ditto", protection, personal_lr=0.5)) == [3.75, 3.0, 4.0]
+        assert numbers(by_hand("ditto", protection, rounds=1)) == [2.5, 0.3, 0.9]
+        unpulled = by_hand("ditto", protection, personal_lr=0.5, **{"lambda": 0})
+        assert numbers(unpulled) == [3.75, 1.5, 4.5]
 
     def test_fedper(self, protection):
         # After round 1 the base is 2.5 and the heads are 1 and 3, so the errors are 1.5 and -0.5.

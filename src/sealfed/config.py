@@ -103,7 +103,7 @@ class MethodConfig(_Section):
     head: Annotated[list[str], BeforeValidator(_one_as_list)] | None = Field(
         default=None, min_length=1
     )
-    lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
+    lambda_: NonNegativeFloat = Field(default=2.0, alias="lambda")
     options: dict[str, Any] = {}
 
 

@@ -11,9 +11,9 @@ def ditto(site: Learner) -> Round:
 
 def personalise(site: Learner) -> None:
     start, settings = site.personal or site.shared, site.settings
-    site.personal = site.train(
-        start, lr=settings.personal_lr, anchor=site.shared, pull=settings.lambda_
-    )
+    # Nothing averages away the noise of a personal model's steps, so they are smaller.
+    lr = settings.personal_lr or 0.3 * site.config.train.lr
+    site.personal = site.train(start, lr=lr, anchor=site.shared, pull=settings.lambda_)
 
 
 METHOD = Method(ditto, finish=if_never_sampled(personalise))
