@@ -9,8 +9,8 @@ from sealfed import Config, ConfigError, FederationError, MessageError, wire
 from sealfed.ckks.classic import ClassicKey, ClassicSum, Parameters
 
 
-def one_round(key, values, keep_gain):
-    total = ClassicSum(key.public(), None, keep_gain=keep_gain)
+def one_round(key, values):
+    total = ClassicSum(key.public(), None)
     for share in (0.25, 0.75):
         total.add(wire.unpack(key.encrypt(values, share, "")))
     return key.decrypt(total.total())
@@ -66,7 +66,7 @@ def test_two_hundred_rounds_do_not_drift():
     key = ClassicKey.generate(Parameters(28, 26))
     truth = values = np.random.default_rng(2).normal(0, 0.5, 4096)
     for _ in range(200):
-        values = one_round(key, values, keep_gain=False)
+        values = one_round(key, values)
     assert values @ truth / (truth @ truth) == pytest.approx(1, abs=5e-4)
 
 

@@ -1,6 +1,6 @@
 """The server's side of the protocol: it adds uploads and passes on sealed states.
 
-It knows no method, model or key, and no network: an `Exchange` carries its bytes.
+It knows no method, model or key, and no network: a `Transport` carries its bytes.
 """
 
 import logging
@@ -17,7 +17,7 @@ from sealfed.sums import Sum
 
 log = logging.getLogger(__name__)
 
-Exchange = Callable[[bytes, Sequence[str]], Iterable[tuple[str, bytes]]]
+Transport = Callable[[bytes, Sequence[str]], Iterable[tuple[str, bytes]]]
 """Sends one message to some sites, and gives their replies one at a time. Some may never come."""
 
 
@@ -44,10 +44,15 @@ class Outcome:
 
 class Coordinator:
     def __init__(
-        self, config: Config, sites: Sequence[str], adders: Adders, exchange: Exchange, clock: Clock
+        self,
+        config: Config,
+        sites: Sequence[str],
+        adders: Adders,
+        transport: Transport,
+        clock: Clock,
     ) -> None:
         self._config, self._sites = config, sorted(sites)
-        self._adders, self._exchange, self._clock = adders, exchange, clock
+        self._adders, self._transport, self._clock = adders, transport, clock
         self._current: str | None = None  # A keyed digest of the global state.
         self._holders: set[str] = set()
 
@@ -130,7 +135,7 @@ class Coordinator:
     ) -> Iterator[tuple[str, wire.Message]]:
         """The first whole reply of each site that answers this very message and takes part."""
         topic, waiting = wire.unpack(message).id, set(sites)
-        for site, data in self._exchange(message, sites):
+        for site, data in self._transport(message, sites):
             try:
                 if site not in waiting:
                     raise MessageError("The reply was sent twice, or unasked.")

@@ -49,8 +49,10 @@ def prepare(
         data, schema = examples.from_python(sites, not builder or models.takes(builder, "classes"))
     _check_sites(data, config)
 
-    name = (config.model.name or models.default_name(schema.shape)) if model is None else None
-    builder = builder or models.BUILT_IN[models.default_name(schema.shape)]
+    name = config.model.name if model is None else None
+    if builder is None:
+        name = models.default_name(schema.shape)
+        builder = models.BUILT_IN[name]
     config = config.model_copy(update={"model": ModelConfig(name=name)})
     torch.manual_seed(seeds.derive(config.seed, "model"))
     built = models.build(builder, schema.shape, schema.classes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from sealfed import wire
-from sealfed.coordinator import Exchange
+from sealfed.coordinator import Transport
 from sealfed.errors import MessageError
 from sealfed.protection import plain
 
@@ -12,17 +12,17 @@ Recorder = Callable[[int, str, str, bytes], None]
 
 
 class Traffic:
-    """An Exchange that wraps another."""
+    """A Transport that wraps another."""
 
-    def __init__(self, exchange: Exchange, record: Recorder | None = None) -> None:
-        self._exchange, self._record = exchange, record
+    def __init__(self, transport: Transport, record: Recorder | None = None) -> None:
+        self._transport, self._record = transport, record
         self._exchanges = 0
         self.bytes = {way: {"ciphertext": 0, "clear": 0, "metadata": 0} for way in ("up", "down")}
 
     def __call__(self, message: bytes, sites: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         self._exchanges += 1
         self._count("down", sites, message)
-        for site, reply in self._exchange(message, sites):
+        for site, reply in self._transport(message, sites):
             self._count("up", [site], reply)
             yield site, reply
 

@@ -20,7 +20,7 @@ def categories(column: pd.Series) -> tuple[NDArray[np.intp], list[Any]]:
     text = pd.api.types.is_string_dtype(column)
     if text:
         column = column.str.strip().str.normalize("NFC").replace("", None)
-    _refuse(column, column.isna(), "is empty. Fill it in, or remove the row.")
+    _refuse_empty(column)
     try:
         codes, values = pd.factorize(column, sort=True)
     except TypeError:
@@ -61,7 +61,7 @@ def inputs(table: pd.DataFrame) -> tuple[torch.Tensor, list[str]]:
 
 
 def _numbers(column: pd.Series) -> NDArray[np.float32]:
-    _refuse(column, column.isna(), "is empty. Fill it in, or remove the row.")
+    _refuse_empty(column)
     text = column if pd.api.types.is_numeric_dtype(column) else column.astype(str).str.strip()
     numbers = pd.to_numeric(text, errors="coerce").astype(float)
     _refuse(
@@ -110,6 +110,10 @@ def _refuse_two_spellings(name: str, values: pd.Index) -> None:
                 f'Column "{name}" holds both "{other}" and "{value}". Spell them alike if they '
                 "mean the same, and further apart if they do not."
             )
+
+
+def _refuse_empty(column: pd.Series) -> None:
+    _refuse(column, column.isna(), "is empty. Fill it in, or remove the row.")
 
 
 def _refuse(column: pd.Series, bad: pd.Series, problem: str) -> None:

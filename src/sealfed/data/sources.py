@@ -53,14 +53,15 @@ def _files(path: str) -> list[Path]:
 
 
 def _file(path: Path, named: Collection[str]) -> pd.DataFrame:
-    if path.suffix.lower() not in _SUFFIXES:
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
         raise DataError(f"{path} is not a .parquet or .csv file.")
     try:
-        if path.suffix.lower() == ".csv":
+        if suffix == ".csv":
             return _csv(path, named)
         table = pd.read_parquet(path)
     except (OSError, ValueError, pd.errors.ParserWarning) as error:
-        form = f" {_CSV_FORM}" if path.suffix.lower() == ".csv" else ""
+        form = f" {_CSV_FORM}" if suffix == ".csv" else ""
         raise DataError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.{form}") from None
     # An index that pandas saved is no feature, but it may be the label or the site.
     return _numbered(table.reset_index([name for name in table.index.names if name in named]), 1)
