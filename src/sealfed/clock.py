@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-PHASES = ("train", "evaluate", "encrypt", "aggregate", "decrypt")
+PHASES = ("train", "evaluate", "factor", "calibrate", "encrypt", "aggregate", "decrypt")
 
 P = ParamSpec("P")
 T = TypeVar("T")

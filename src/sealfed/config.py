@@ -10,13 +10,23 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 import tomli_w
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic_core import ErrorDetails
 
 from sealfed.errors import ConfigError
 
 MODELS = ("mlp", "cnn", "leaf-femnist")
-METHODS = ("local", "fedavg", "finetune", "fedper", "ditto")
+WHOLE_MODEL_METHODS = ("fedavg", "finetune", "fedper", "ditto")
+ADAPTER_METHODS = ("lora", "cka-lora")
+METHODS = ("local", *WHOLE_MODEL_METHODS, *ADAPTER_METHODS)
+MOST_RANK = 1024
 DIGITS = "sklearn://digits"
 
 DEMO: Mapping[str, Any] = {
@@ -25,8 +35,22 @@ DEMO: Mapping[str, Any] = {
     "method": {"name": "ditto"},
 }
 
+_LANGUAGE_DEFAULTS = {
+    "method": {"name": "lora"},
+    "train": {"optimizer": "adamw", "batch_size": 4},
+    "eval": {"rows": 32},
+}
+
 # An override of one of these replaces the other.
 _RIVALS = {"epochs": "steps", "steps": "epochs", "site": "split", "split": "site"}
+
+_PLACES = (
+    ("data", "path"),
+    ("model", "name"),
+    ("model", "adapter"),
+    ("method", "name"),
+    ("eval", "mmlu"),
+)
 
 _PLUGIN = re.compile(r"(.+\.py):(\w+)")
 
@@ -43,16 +67,39 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f' Did you mean "{by_lower[close[0]]}"?' if close else ""
 
 
-def _builtin_or_plugin(builtins: tuple[str, ...]) -> pydantic.AfterValidator:
-    def check(name: str) -> str:
-        if name in builtins or plugin_parts(name):
-            return name
-        raise ValueError(
-            f'"{name}" is not one of {", ".join(builtins)} or "file.py:function".'
-            + suggestion(name, builtins)
-        )
+def _is_pretrained(name: object) -> bool:
+    """A Hub id may lack an owner, as "gpt2" does, so only a near miss is taken for a slip."""
+    if not isinstance(name, str) or not name or name.endswith(".py") or plugin_parts(name):
+        return False
+    return "/" in name or not suggestion(name, MODELS)
 
-    return pydantic.AfterValidator(check)
+
+def _known_model(name: str) -> str:
+    if name in MODELS or plugin_parts(name) or _is_pretrained(name):
+        return name
+    raise ValueError(
+        f'"{name}" is not one of {", ".join(MODELS)}, "file.py:function", a Hub id or a folder.'
+        + suggestion(name, MODELS)
+    )
+
+
+def _known_method(name: str) -> str:
+    if name in METHODS or plugin_parts(name):
+        return name
+    raise ValueError(
+        f'"{name}" is not one of {", ".join(METHODS)} or "file.py:function".'
+        + suggestion(name, METHODS)
+    )
+
+
+def _valid_ranks(value: object) -> object:
+    ranks = [value] if isinstance(value, int) else value
+    each = list(ranks.values()) if isinstance(ranks, dict) else ranks
+    if isinstance(each, list) and each and all(type(r) is int and 0 < r <= MOST_RANK for r in each):
+        return ranks
+    raise ValueError(
+        f"{value!r} is not a rank from 1 to {MOST_RANK}, a list of them, or a table by site."
+    )
 
 
 def _path_as_text(value: object) -> object:
@@ -61,6 +108,10 @@ def _path_as_text(value: object) -> object:
 
 def _one_as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+_Path = Annotated[str, BeforeValidator(_path_as_text)]
+_Names = Annotated[list[str], BeforeValidator(_one_as_list), Field(min_length=1)]
 
 
 class _Section(pydantic.BaseModel):
@@ -75,8 +126,13 @@ class _Section(pydantic.BaseModel):
 
 
 class DataConfig(_Section):
-    path: Annotated[str, BeforeValidator(_path_as_text)] | None = None
-    label: str = "label"
+    path: _Path | None = None
+    columns: _Names | None = None
+    label: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    messages: str | None = None
+    text: Annotated[_Names, Field(max_length=2)] | None = None
     site: str | None = None
     split: Literal["iid", "dirichlet"] | None = None
     sites: int | None = Field(default=None, ge=2)
@@ -87,36 +143,69 @@ class DataConfig(_Section):
     def _one_way_to_sites(self) -> Self:
         if self.site and self.split:
             raise ValueError("site and split both say how to form the sites. Keep one of them.")
-        if self.site == self.label:
-            raise ValueError(f'site and label are both "{self.label}". They must differ.')
+        if self.site == self.label_column:
+            raise ValueError(f'site and label are both "{self.site}". They must differ.')
         return self
+
+    @property
+    def label_column(self) -> str:
+        return self.label or "label"
 
 
 class ModelConfig(_Section):
-    name: Annotated[str, _builtin_or_plugin(MODELS)] | None = None
+    name: Annotated[_Path, pydantic.AfterValidator(_known_model)] | None = None
+    targets: _Names | None = None
+    adapter: _Path | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    max_length: int = Field(default=512, ge=8)
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether this is a Hugging Face language model, which is tuned through an adapter."""
+        return _is_pretrained(self.name)
 
 
 class MethodConfig(_Section):
-    name: Annotated[str, _builtin_or_plugin(METHODS)] = "ditto"
+    name: Annotated[str, pydantic.AfterValidator(_known_method)] = "ditto"
     finetune_epochs: PositiveInt = 2
     personal_lr: PositiveFloat | None = None
-    head: Annotated[list[str], BeforeValidator(_one_as_list)] | None = Field(
-        default=None, min_length=1
-    )
+    head: _Names | None = None
     lambda_: NonNegativeFloat = Field(default=2.0, alias="lambda")
+    ranks: Annotated[list[int] | dict[str, int], BeforeValidator(_valid_ranks)] | None = None
+    alpha: PositiveFloat | None = None
+    rslora: bool = False
+    rule: Literal["changes", "flexlora"] = "changes"
+    oversampling: int = Field(default=8, ge=0, le=MOST_RANK)
+    power_iterations: int | None = Field(default=None, ge=0, le=20)
+    hidden_columns: NonNegativeInt = 19
+    beta: float = Field(default=1.0, ge=0, le=100)
+    calibration_rows: PositiveInt = 8
+    shares: list[NonNegativeFloat] = Field(default=[1.0, 1.0, 1.0], min_length=3, max_length=3)
+    quotas: bool = True
+    negotiation: bool = True
+    rsvd: bool = True
     options: dict[str, Any] = {}
+
+    @pydantic.model_validator(mode="after")
+    def _some_share(self) -> Self:
+        if not any(self.shares):
+            raise ValueError("shares are all 0. At least one ranking must get places.")
+        return self
 
 
 class TrainConfig(_Section):
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
     batch_size: PositiveInt = 10
+    micro_batch_size: PositiveInt | None = None
     optimizer: Literal["sgd", "adamw"] = "sgd"
     lr: PositiveFloat = Field(
         default_factory=lambda known: 0.001 if known.get("optimizer") == "adamw" else 0.05
     )
     momentum: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
+    warmup_steps: NonNegativeInt = 0
+    gradient_checkpointing: bool = False
     device: str = "auto"
 
     @pydantic.model_validator(mode="after")
@@ -126,6 +215,14 @@ class TrainConfig(_Section):
         if self.momentum and self.optimizer != "sgd":
             raise ValueError('momentum is for optimizer = "sgd" only.')
         return self
+
+
+class EvalConfig(_Section):
+    rows: NonNegativeInt | None = None
+    answers: NonNegativeInt = 16
+    max_new_tokens: PositiveInt = 64
+    mmlu: _Path | None = None
+    shots: NonNegativeInt = 5
 
 
 class ProtectionConfig(_Section):
@@ -154,7 +251,37 @@ class Config(_Section):
     model: ModelConfig = ModelConfig()
     method: MethodConfig = MethodConfig()
     train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
     protection: ProtectionConfig = ProtectionConfig()
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _language_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        model = settings.get("model")
+        if isinstance(model, dict) and _is_pretrained(_path_as_text(model.get("name"))):
+            return _merged(_LANGUAGE_DEFAULTS, settings)
+        return settings
+
+    @pydantic.model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        method, data = self.method.name, self.data
+        if self.model.pretrained and method in WHOLE_MODEL_METHODS:
+            raise ValueError(
+                f'method.name is "{method}", which averages whole models, but "{self.model.name}" '
+                f"is taken for a language model. Use {', '.join(ADAPTER_METHODS)} or local."
+            )
+        tunes = method in ADAPTER_METHODS or data.prompt or data.response or data.messages
+        if tunes and not self.model.pretrained:
+            raise ValueError(
+                "These settings tune a language model, so model.name must be a Hub id or a "
+                'folder, as in "HuggingFaceTB/SmolLM2-135M".'
+            )
+        if method in ADAPTER_METHODS and self.protection.name == "ckks-classic":
+            raise ValueError(
+                f"ckks-classic has noise of a fixed size, which can swamp the small sums of "
+                f'{method}. Use protection.name = "ckks".'
+            )
+        return self
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -210,15 +337,24 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The settings with their paths made absolute."""
-    for section, key in (("data", "path"), ("model", "name"), ("method", "name")):
+    for section, key in _PLACES:
         table = settings.get(section)
         value = table.get(key) if isinstance(table, dict) else None
-        if isinstance(value, str) and "://" not in value and (key == "path" or plugin_parts(value)):
+        if isinstance(value, str) and _is_local(key, value, folder):
             base = folder.resolve()
             if key == "path" and glob.has_magic(value) and not (folder / value).exists():
                 base = Path(glob.escape(str(base)))
             settings = _merged(settings, {section: {key: str(base / Path(value).expanduser())}})
     return settings
+
+
+def _is_local(key: str, value: str, folder: Path) -> bool:
+    if key in ("path", "mmlu"):
+        return "://" not in value
+    if plugin_parts(value) or value.startswith((".", "~")):
+        return True
+    # What is not a folder is taken for a Hub id.
+    return value not in ("", *MODELS, *METHODS) and (folder / value).is_dir()
 
 
 def _explain(problem: ErrorDetails) -> str:
@@ -229,7 +365,7 @@ def _explain(problem: ErrorDetails) -> str:
         hint = f' Did you mean "{moved[0]}"?' if len(moved) == 1 else suggestion(key, keys)
         return f'Unknown setting "{key}".{hint}'
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}"
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     if problem["type"] == "model_type":
         return f"{key} is {problem['input']!r}, but it is a table: write its keys under [{key}]."
     return f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}."

@@ -14,6 +14,14 @@ _READABLE = {
     "ckks-classic": "each site's example count, but no weight or score",
     "none": "every update, example count and score",
 }
+_SCORES = {
+    "accuracy": "accuracy {:.1%}",
+    "matthews": "Matthews {:.3f}",
+    "perplexity": "perplexity {:.4g}",
+    "rouge_l": "ROUGE-L {:.3f}",
+    "mmlu": "MMLU {:.1%}",
+    "loss": "loss {:.4g}",
+}
 
 
 @contextmanager
@@ -40,6 +48,8 @@ def closing_table(summary: Mapping[str, Any]) -> Table:
     table.add_row("Federation", f"{summary['sites']} sites, {summary['rounds']} rounds")
     if summary["absences"]:
         table.add_row("Absences", f"{summary['absences']} (rounds.jsonl names the sites)")
+    if summary["base"]:
+        table.add_row("Untuned model", _score(summary["base"]))
     table.add_row("Global model", _score(summary["global"]))
     table.add_row("Personal models", _score(summary["personal"]))
     if summary["unscored"]:
@@ -47,21 +57,29 @@ def closing_table(summary: Mapping[str, Any]) -> Table:
     table.add_row("Values shared", f"{summary['shared_values']:,} a site and round")
     for way in ("up", "down"):
         sent = summary[f"bytes_{way}"]
-        ratio = f", {sent / plaintext:.2f}× plaintext's {decimal(plaintext)}" if plaintext else ""
-        table.add_row(f"Bytes {way}", decimal(sent) + ratio)
+        times = f", {sent / plaintext:.2f}× plaintext's {decimal(plaintext)}" if plaintext else ""
+        table.add_row(f"Bytes {way}", decimal(sent) + times)
     time = f"{seconds['total']:.1f} s"
-    if summary["protection"] != "none":
+    if encrypted := summary["protection"] != "none":
         share = (seconds["encrypt"] + seconds["aggregate"] + seconds["decrypt"]) / seconds["total"]
         time += f", of which encryption took {share:.0%}"
     table.add_row("Time", time)
-    table.add_row("Server could read", _READABLE[summary["protection"]])
+    readable = _READABLE[summary["protection"]]
+    if (ratio := summary["figures"].get("actual_ratio")) is not None and encrypted:
+        nominal = summary["figures"]["nominal_ratio"]
+        table.add_row("Encrypted", f"{ratio:.2%} of each adapter (nominal ratio {nominal:.2%})")
+        readable = (
+            f"{1 - ratio:.2%} of each site's adapter, and its example count. "
+            'That can give away training text: "lora" encrypts everything'
+        )
+    table.add_row("Server could read", readable)
     return table
 
 
 def _score(score: Mapping[str, float | None] | None, brief: bool = False) -> str:
     if score is None:
         return "no score"
-    loss = "loss not finite" if score["loss"] is None else f"loss {score['loss']:.4g}"
-    if score["accuracy"] is None:
-        return loss
-    return f"{score['accuracy']:.1%}" if brief else f"accuracy {score['accuracy']:.1%}, {loss}"
+    shown = [form.format(score[key]) for key, form in _SCORES.items() if score.get(key) is not None]
+    if score.get("loss", 0) is None:
+        shown.append("loss not finite")
+    return shown[0] if brief else ", ".join(shown)

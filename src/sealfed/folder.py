@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import safetensors.torch
-
 from sealfed.errors import ConfigError, DataError
 from sealfed.result import Result
 from sealfed.study import Study
@@ -66,10 +64,10 @@ class RunFolder:
         card["scaling"] = {name: part.tolist() for name, part in result.scaling.items()} or None
         places = {site: self.path / "sites" / name for site, name in self._names.items()}
         for site, place in [(None, self.path / "global"), *places.items()]:
-            if (state := result.state_dict(site)) is None:
+            if (state := result.tensors(site)) is None:
                 continue
             place.mkdir(parents=True)
-            safetensors.torch.save_file(state, place / "model.safetensors", {"format": "pt"})
+            result.weights.save(state, place)
             scores = result.site_scores.get(site) if site else None
             _write_json(place / "model.json", card | {"site": site, "scores": scores})
 

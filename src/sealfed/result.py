@@ -1,6 +1,5 @@
 """What a run gives back."""
 
-import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,23 +29,23 @@ class Result:
     rounds: list[dict[str, Any]] = field(default_factory=list, repr=False)
     site_scores: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
 
+    def tensors(self, site: str | None = None) -> Tensors | None:
+        """A model in the form in which methods handle it."""
+        if site is None:
+            return models(self._latest(), self.weights)["global"]
+        return self.states[site].shared | self.states[site].personal
+
     def state_dict(self, site: str | None = None) -> Tensors | None:
         """The global weights (None under local and fedper), or those that a site ends with."""
-        if site is None:
-            tensors = models(self._latest(), self.weights)["global"]
-        else:
-            tensors = self.states[site].shared | self.states[site].personal
+        tensors = self.tensors(site)
         return None if tensors is None else self.weights.export(tensors)
 
     def model(self, site: str | None = None) -> nn.Module:
         """The global model or a site's own, as a new module on the CPU, ready to predict."""
-        state = self.state_dict(site)
+        state = self.tensors(site)
         if state is None:
             raise ConfigError("This method has no global model. Name a site, as in model('north').")
-        model = copy.deepcopy(self.weights.model).cpu()
-        model.load_state_dict(state)
-        model.zero_grad()
-        return model.eval()
+        return self.weights.module(state).eval()
 
     @property
     def scaling(self) -> Tensors:

@@ -1,11 +1,13 @@
 """What a site does in each stage of a run: scale its inputs, follow the method, take scores."""
 
 import logging
-from collections.abc import Generator
-from dataclasses import astuple, dataclass, field, fields, replace
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from typing import Any
+
+import torch
 
 from sealfed import seeds
 from sealfed.clock import Clock
@@ -14,10 +16,10 @@ from sealfed.data import scaling
 from sealfed.data.examples import SiteData
 from sealfed.errors import ConfigError
 from sealfed.methods.base import Learner, Method, Round, Steps
-from sealfed.protection.base import Share, Tally
+from sealfed.protection.base import Reveal, Share, Tally
 from sealfed.site import Play
 from sealfed.state import State, Tensors
-from sealfed.training import Score, Trainer
+from sealfed.training import Sums, Trainer
 from sealfed.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -31,15 +33,19 @@ class Rounds:
     data: SiteData
     trainer: Trainer
     clock: Clock
+    secret: Callable[[str], bytes]
+    rank: int | None = None
     own_scores: dict[str, Any] = field(default_factory=dict)
     federation_scores: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, Any] = field(default_factory=dict)
 
     def play(self, stage: str, number: int, state: State) -> Play:
-        if stage == "open":
-            if self.data.raw:
-                totals = yield Tally(scaling.moments(self.data.train))
-                state = replace(state, scaling=scaling.from_moments(totals))
-            return state
+        self.own_scores, self.federation_scores = {}, {}
+        if stage == "open" and self.data.raw:
+            totals, _ = yield Tally(scaling.moments(self.data.train))
+            state = replace(state, scaling=scaling.from_moments(totals))
+        if stage == "open" and self.config.model.pretrained:
+            yield from self._score({"base": state.shared | state.personal}, state, final=True)
 
         # Copies, so that a method which works in place cannot spoil the last whole round.
         site = Learner(
@@ -52,18 +58,17 @@ class Rounds:
             scaling.applied(state.scaling, self.data.train),
             self.trainer,
             self.clock,
+            self.secret,
+            self.rank,
         )
-        self.own_scores = {}
-        if steps := self.method.round if stage == "train" else self.method.finish:
+        method = self.method
+        if steps := {"open": method.begin, "train": method.round, "close": method.finish}[stage]:
             yield from self._follow(steps, site)
-        state = replace(
-            state,
-            shared=_copied(site.shared),
-            personal=_copied(site.personal),
-            rounds_trained=state.rounds_trained + (stage == "train"),
-        )
-        yield from self._score(state)
-        return state
+            state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
+        self.figures = site.figures
+        if stage != "open":
+            yield from self._score(models(state, self.trainer.weights), state, stage == "close")
+        return replace(state, rounds_trained=state.rounds_trained + (stage == "train"))
 
     def _follow(self, steps: Steps, site: Learner) -> Round:
         """Seeding each step keeps a site's luck apart from other sites, retries and restarts."""
@@ -77,27 +82,37 @@ class Rounds:
                 request = requests.send(answer)
             except StopIteration:
                 return
-            if not isinstance(request, Share):
+            if not isinstance(request, Share | Reveal):
                 raise ConfigError(
                     f"The method yielded a {type(request).__name__}. "
                     "Write `yield share(...)` or `yield from site.average(...)`."
                 )
-            answer = yield request
+            answer, site.present = yield request
             self.trainer.seed(seed(step))
 
-    def _score(self, state: State) -> Generator[Tally, Any, None]:
+    def _score(
+        self, kinds: dict[str, Tensors | None], state: State, final: bool
+    ) -> Generator[Tally, Any, None]:
         """Even the federation's scores stay here: an exact accuracy gives away its denominator."""
-        test = scaling.applied(state.scaling, self.data.test)
-        own = {
-            kind: self.clock("evaluate", self.trainer.score, model, test) if model else Score()
-            for kind, model in models(state, self.trainer.weights).items()
-        }
-        self.own_scores = {kind: score.report() for kind, score in own.items()}
-        if any(score.diverged for score in own.values()):
+        most = None if final else self.config.eval.rows
+        if most == 0:
+            self.federation_scores = dict.fromkeys(kinds)
+            return
+        test, trainer = scaling.applied(state.scaling, self.data.test), self.trainer
+        own: dict[str, Sums] = {}
+        for kind, model in kinds.items():
+            scored = next((own[other] for other in own if _alike(kinds[other], model)), None)
+            rows = most or len(test)
+            own[kind] = scored or self.clock("evaluate", trainer.score, model, test, rows, final)
+        self.own_scores = {kind: trainer.report(sums) for kind, sums in own.items()}
+        if any(sums["diverged"] for sums in own.values()):
             log.warning("%s has a test loss that is not finite. Check its test data.", self.name)
-        totals = iter((yield Tally([part for score in own.values() for part in astuple(score)])))
-        sums = {kind: Score(*islice(totals, len(fields(Score)))) for kind in own}
-        self.federation_scores = {kind: total.report() for kind, total in sums.items()}
+        numbers, _ = yield Tally([number for sums in own.values() for number in sums.values()])
+        totals = iter(numbers)
+        self.federation_scores = {
+            kind: trainer.report({name: next(totals) for name in sums})
+            for kind, sums in own.items()
+        }
 
 
 def first_state(method: Method, config: Config, weights: Weights) -> State:
@@ -117,6 +132,12 @@ def models(state: State, weights: Weights) -> dict[str, Tensors | None]:
         "global": state.shared if has_global else None,
         "personal": state.shared | state.personal if has_personal else None,
     }
+
+
+def _alike(first: Tensors | None, second: Tensors | None) -> bool:
+    if not (first and second) or first.keys() != second.keys():
+        return False
+    return all(torch.equal(first[name], second[name]) for name in first)
 
 
 def _copied(tensors: Tensors) -> Tensors:

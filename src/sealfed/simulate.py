@@ -18,10 +18,11 @@ from sealfed.models import Builder
 from sealfed.protection.leader import provide
 from sealfed.result import Result
 from sealfed.rounds import Rounds
+from sealfed.selective import steps
 from sealfed.site import Site
 from sealfed.study import Study, prepare
+from sealfed.supervised import Loss
 from sealfed.traffic import Traffic
-from sealfed.training import Loss
 
 OnRound = Callable[[dict[str, Any]], object]
 
@@ -63,9 +64,11 @@ class Simulation:
     def __init__(self, study: Study, folder: RunFolder | None = None, record: bool = False) -> None:
         config, key, self._clock = study.config, SecretKey.generate(), Clock()
         protection, adders = provide(config.protection, key)
+        adders = {**adders, **steps.for_method(config)}
         self._study, self._folder = study, folder
+        common = study.trainer, self._clock, key.derive
         self._work = {
-            name: Rounds(name, config, study.method, data, study.trainer, self._clock)
+            name: Rounds(name, config, study.method, data, *common, study.ranks.get(name))
             for name, data in sorted(study.sites.items())
         }
         self.sites = {
@@ -86,7 +89,7 @@ class Simulation:
         if folder:
             folder.begin(study)
         try:
-            self._server.open()
+            scores = self._scores(self._server.open())
             for number in range(1, study.config.rounds + 1):
                 result.rounds.append(self._train(number))
                 if folder:
@@ -94,6 +97,7 @@ class Simulation:
                 if on_round:
                     on_round(result.rounds[-1])
             closing = self._server.close()
+            scores |= self._scores(closing)
             result.site_scores = {name: work.own_scores for name, work in self._work.items()}
         except FederationError as error:
             # A real server never learns why a site sat out. Here the reader owns the sites too.
@@ -108,7 +112,8 @@ class Simulation:
             if folder and result.rounds:
                 folder.save_models(result)
 
-        result.summary = self._summary(result, closing, time.perf_counter() - started)
+        self._examine(result, scores)
+        result.summary = self._summary(result, closing, time.perf_counter() - started) | scores
         if folder:
             folder.finish(result.summary)
         return result
@@ -127,11 +132,23 @@ class Simulation:
             "bytes_down": self._traffic.total("down") - down,
             "seconds": time.perf_counter() - started,
             **self._scores(outcome),
+            "figures": self._work[outcome.sites[0]].figures,
         }
+
+    def _examine(self, result: Result, scores: dict[str, Any]) -> None:
+        """Public data needs no federation, so each model is scored on it once."""
+        exam, start = self._study.exam, self._study.start
+        for kind, model in {
+            "base": start.shared | start.personal,
+            "global": result.tensors(),
+        }.items():
+            if exam and model:
+                scores[kind] = (scores[kind] or {}) | self._clock("evaluate", exam, model)
 
     def _summary(self, result: Result, closing: Outcome, seconds: float) -> dict[str, Any]:
         config = result.config
         shared = max(site.shared_values for site in self.sites.values())
+        clear = max(site.clear_values for site in self.sites.values())
         return {
             "format": FORMAT,
             "method": "custom" if "method" in self._study.from_python else config.method.name,
@@ -139,7 +156,7 @@ class Simulation:
             "sites": len(self.sites),
             "rounds": config.rounds,
             "shared_values": shared,
-            "clear_values": shared if config.protection.name == "none" else 0,
+            "clear_values": shared if config.protection.name == "none" else clear,
             "bytes_up": self._traffic.total("up"),
             "bytes_down": self._traffic.total("down"),
             "bytes_up_split": self._traffic.bytes["up"],
@@ -148,9 +165,11 @@ class Simulation:
             "absences": sum(len(line["absent"]) for line in result.rounds),
             "unscored": closing.absent,
             "seconds": {"total": seconds, **self._clock.seconds},
-            **self._scores(closing),
+            "ranks": self._study.ranks or None,
+            "figures": result.rounds[-1]["figures"],
+            "base": None,
         }
 
     def _scores(self, outcome: Outcome) -> dict[str, Any]:
         """The server has none, but every site that saw the round through has the same."""
-        return self._work[outcome.sites[0]].federation_scores
+        return dict(self._work[outcome.sites[0]].federation_scores)

@@ -1,6 +1,7 @@
 """A site's side of the protocol: bytes in, bytes out, with no network in it."""
 
 import logging
+from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
 from typing import Any, Protocol
@@ -10,13 +11,14 @@ from sealfed.ckks.key import SecretKey
 from sealfed.clock import Clock
 from sealfed.config import Config
 from sealfed.errors import MessageError, explain
-from sealfed.protection.base import Exchange, Line, Protection, Share, Tally
+from sealfed.protection import clear
+from sealfed.protection.base import Exchange, Line, Protection, Reveal, Share, Tally
 from sealfed.state import State
 
 log = logging.getLogger(__name__)
 
-Play = Generator[Share | Tally, Any, State]
-"""Asks for sums, and returns the next state."""
+Play = Generator[Share | Tally | Reveal, tuple[Any, int], State]
+"""Asks for sums, is sent each with the number of sites in it, and returns the next state."""
 
 
 class Work(Protocol):
@@ -40,7 +42,7 @@ class Site:
     ) -> None:
         self.name, self.state = name, state
         self.failure: Exception | None = None
-        self.shared_values = 0
+        self.shared_values = self.clear_values = 0
         self._config, self._key, self._protection = config, key, protection
         self._work, self._clock = work, clock
         self._line = Line("")
@@ -77,7 +79,8 @@ class Site:
     def _resume(self, total: wire.Message, data: bytes) -> bytes:
         if self._round is None or total.field("topic", str) != self._line.topic:
             raise MessageError("The total belongs to another round or step.")
-        if total.field("sites", int) < self._config.min_sites:
+        self._line.sites = total.field("sites", int)
+        if self._line.sites < self._config.min_sites:
             raise MessageError("The total has fewer sites than min_sites.")
         self._line.topic = total.id
         return self._advance(self._round, data)
@@ -92,7 +95,7 @@ class Site:
     def _play(self, stage: str, number: int) -> Exchange[bytes]:
         play, line = self._work.play(stage, number, self.state), self._line
         answer: Any = None
-        values = 0
+        values: Counter[type] = Counter()
         while True:
             try:
                 request = play.send(answer)
@@ -100,11 +103,15 @@ class Site:
                 state = end.value
                 break
             if isinstance(request, Tally):
-                answer = yield from self._protection.tally(request.numbers, line)
+                answer = (yield from self._protection.tally(request.numbers, line)), line.sites
+                continue
+            values[type(request)] += sum(spec.size for spec in arrays.describe(request.values))
+            if isinstance(request, Reveal):
+                answer = (yield from clear.reveal(request, line)), line.sites
             else:
-                values += sum(spec.size for spec in arrays.describe(request.values))
-                answer = yield from self._protection.mean(request, line)
+                answer = (yield from self._protection.mean(request, line)), line.sites
 
         self.state = replace(state, digits=line.digits, round=number)
-        self.shared_values = max(self.shared_values, values)
+        self.shared_values = max(self.shared_values, values.total())
+        self.clear_values = max(self.clear_values, values[Reveal])
         return wire.pack("done", {"topic": line.topic, "digest": self.state.digest(self._key)})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from sealfed import wire
 from sealfed.coordinator import Transport
 from sealfed.errors import MessageError
-from sealfed.protection import plain
+from sealfed.protection import clear, plain
 
 Recorder = Callable[[int, str, str, bytes], None]
 """Takes the number of the exchange, "up" or "down", the site and the message."""
@@ -33,7 +33,8 @@ class Traffic:
         try:
             message = wire.unpack(data)
             payload = sum(map(len, message.parts))
-            kind = "clear" if message.header.get("scheme") == plain.SCHEME else "ciphertext"
+            scheme = str(message.header.get("scheme"))
+            kind = "clear" if scheme.startswith((plain.SCHEME, clear.PREFIX)) else "ciphertext"
         except MessageError:
             payload, kind = 0, "metadata"
         self.bytes[way][kind] += payload * len(sites)

@@ -1,7 +1,7 @@
-"""Local training and scoring. One trainer, and so one live model, serves all simulated sites."""
+"""Local training. One trainer, and so one live model, serves all simulated sites."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from itertools import chain, count, islice
 from typing import Any
 
@@ -14,43 +14,34 @@ from sealfed.errors import ConfigError
 from sealfed.state import Tensors
 from sealfed.weights import Weights
 
-Loss = Callable[[Any, torch.Tensor], torch.Tensor]
+Sums = dict[str, float]
+"""Sums over test examples, which add up across sites. Each has "loss" and its "count"."""
 
-_SCORING_BATCH = 128
-
-
-@dataclass(frozen=True)
-class Score:
-    """Sums over test examples, so that scores add up across sites."""
-
-    examples: float = 0.0
-    loss: float = 0.0
-    classified: float = 0.0
-    correct: float = 0.0
-    diverged: float = 0.0
-
-    def report(self) -> dict[str, float | None] | None:
-        if not self.examples:
-            return None
-        return {
-            "loss": None if self.diverged else self.loss / self.examples,
-            "accuracy": self.correct / self.classified if self.classified else None,
-        }
+Scores = dict[str, float | None]
 
 
-class Trainer:
-    def __init__(self, model: nn.Module, config: TrainConfig, loss: Loss | None) -> None:
-        self.device = _device(config.device)
-        self.model = model.to(self.device)
-        self.weights = Weights(self.model)
+class Trainer(ABC):
+    """The loop. A subclass says what the loss and the scores are."""
+
+    def __init__(self, weights: Weights, config: TrainConfig) -> None:
+        self.weights, self.model = weights, weights.model
+        self.device = next(iter(weights.parameters.values())).device
         self._config = config
-        self._loss: Loss = loss or nn.functional.cross_entropy
-        if isinstance(loss, nn.Module):
-            loss.to(self.device)
-        self._dtype = next(iter(self.weights.parameters.values())).dtype
         self._normalises = any(
-            isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()
+            isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.model.modules()
         )
+
+    @abstractmethod
+    def losses(self, examples: Any, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        """One for each micro-batch. They add up to the batch's mean loss."""
+
+    @abstractmethod
+    def _sums(self, examples: Any, rows: torch.Tensor, final: bool) -> Sums:
+        """The same names, whatever the rows and with none."""
+
+    @abstractmethod
+    def _scores(self, sums: Mapping[str, float], loss: float | None) -> Scores:
+        """Those beside the loss."""
 
     def seed(self, seed: int) -> None:
         # torch.manual_seed also prepares each kind of accelerator, which takes milliseconds.
@@ -67,20 +58,26 @@ class Trainer:
         lr: float | None = None,
         anchor: Tensors | None = None,
         pull: float = 0.0,
+        rounds_trained: int = 0,
     ) -> Tensors:
         """Train from `start` with a new optimiser, on loss + pull / 2 * |weights - anchor|²."""
         self.weights.load(start)
         self.model.train()
-        optimizer = self._optimizer(self._config.lr if lr is None else lr)
+        config = self._config
+        lr = config.lr if lr is None else lr
+        optimizer = self._optimizer(lr)
         tethers = [
             (parameter, anchor[name].to(parameter))
             for name, parameter in self.weights.parameters.items()
             if anchor and pull and name in anchor
         ]
-        for rows in self._batches(len(examples), epochs):
+        each_round = config.steps or (config.epochs or 1) * -(-len(examples) // config.batch_size)
+        batches = self._batches(len(examples), epochs)
+        for step, rows in enumerate(batches, 1 + rounds_trained * each_round):
+            optimizer.param_groups[0]["lr"] = lr * min(1, step / (config.warmup_steps or 1))
             optimizer.zero_grad()
-            inputs, targets = self._place(examples, rows)
-            self._loss(self.model(inputs), targets).backward()
+            for loss in self.losses(examples, rows):
+                loss.backward()
             for parameter, target in tethers:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
@@ -89,28 +86,26 @@ class Trainer:
         return self.weights.read(start)
 
     @torch.no_grad()
-    def score(self, state: Tensors, examples: Examples) -> Score:
-        self.weights.load(state)
+    def score(self, state: Tensors | None, examples: Examples, rows: int, final: bool) -> Sums:
+        """Over the first `rows` examples; all 0 without a model. Slow scores wait for `final`."""
+        if state:
+            self.weights.load(state)
         self.model.eval()
-        loss = classified = correct = 0.0
-        size = max(_SCORING_BATCH, self._config.batch_size)
-        for start in range(0, len(examples), size):
-            rows = torch.arange(start, min(start + size, len(examples)))
-            inputs, targets = self._place(examples, rows)
-            outputs = self.model(inputs)
-            loss += float(self._loss(outputs, targets)) * len(rows)
-            if _are_class_scores(outputs, targets):
-                classified += len(rows)
-                correct += float((outputs.argmax(1) == targets).sum())
-        finite = abs(loss) < torch.finfo(torch.float32).max
-        return Score(len(examples), loss if finite else 0.0, classified, correct, not finite)
+        sums = self._sums(examples, torch.arange(min(rows, len(examples)) if state else 0), final)
+        finite = abs(sums["loss"]) < torch.finfo(torch.float32).max
+        return sums | {"loss": sums["loss"] if finite else 0.0, "diverged": not finite}
+
+    def report(self, sums: Mapping[str, float]) -> Scores | None:
+        if not sums["count"]:
+            return None
+        loss = None if sums["diverged"] else sums["loss"] / sums["count"]
+        return {"loss": loss} | self._scores(sums, loss)
 
     @torch.no_grad()
     def rehearse(self, examples: Examples) -> None:
         """Raise now whatever the model and the loss would raise on these examples."""
         self.model.eval()
-        inputs, targets = self._place(examples, examples.trial_rows())
-        float(self._loss(self.model(inputs), targets))
+        float(sum(self.losses(examples, examples.trial_rows())))
 
     def _optimizer(self, lr: float) -> torch.optim.Optimizer:
         config, parameters = self._config, list(self.weights.parameters.values())
@@ -123,29 +118,18 @@ class Trainer:
     def _batches(self, size: int, epochs: int | None) -> Iterator[torch.Tensor]:
         steps = None if epochs else self._config.steps
         passes = count() if steps else range(epochs or self._config.epochs or 1)
-        return islice(chain.from_iterable(self._epoch(size) for _ in passes), steps)
+        each = (self._split(torch.randperm(size), self._config.batch_size) for _ in passes)
+        return islice(chain.from_iterable(each), steps)
 
-    def _epoch(self, size: int) -> list[torch.Tensor]:
-        batches = list(torch.randperm(size).split(self._config.batch_size))
+    def _split(self, rows: torch.Tensor, size: int) -> list[torch.Tensor]:
+        batches = list(rows.split(size))
         # Batch normalisation cannot train on a last batch of one.
         if self._normalises and len(batches[-1]) == 1:
             batches[-2:] = [torch.cat(batches[-2:])]
         return batches
 
-    def _place(self, examples: Examples, rows: torch.Tensor) -> list[torch.Tensor]:
-        return [
-            tensor.to(self.device, self._dtype if tensor.is_floating_point() else tensor.dtype)
-            for tensor in examples.batch(rows)
-        ]
 
-
-def _are_class_scores(outputs: Any, targets: torch.Tensor) -> bool:
-    one_label_each = targets.ndim == 1 and not targets.is_floating_point()
-    matrix = isinstance(outputs, torch.Tensor) and outputs.ndim == 2
-    return one_label_each and matrix and outputs.shape[1] > 1
-
-
-def _device(name: str) -> torch.device:
+def device(name: str) -> torch.device:
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:

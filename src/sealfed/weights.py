@@ -1,5 +1,9 @@
 """A model's state as plain tensors, which is the form in which methods handle it."""
 
+import copy
+from pathlib import Path
+
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -54,6 +58,17 @@ class Weights:
             name: known.get(name, live).to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, live in self.model.state_dict().items()
         }
+
+    def module(self, state: Tensors) -> nn.Module:
+        """A new model on the CPU."""
+        model = copy.deepcopy(self.model).cpu()
+        model.load_state_dict(self.export(state))
+        model.zero_grad()
+        return model
+
+    def save(self, state: Tensors, place: Path) -> None:
+        file = place / "model.safetensors"
+        safetensors.torch.save_file(self.export(state), file, {"format": "pt"})
 
     def _live(self) -> Tensors:
         # Looked up afresh, since a module may replace a buffer instead of changing it.

@@ -84,10 +84,10 @@ def _images(column: pd.Series) -> torch.Tensor:
                 grey = image.mode in ("1", "L", "LA")
                 pixels.append(np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB"))))
         except (OSError, TypeError, ValueError, Image.DecompressionBombError) as error:
-            raise DataError(f"{_at(place)}: the image cannot be read: {error}") from None
+            raise DataError(f"{at(place)}: the image cannot be read: {error}") from None
         if pixels[-1].shape[:2] != pixels[0].shape[:2]:
             raise DataError(
-                f"{_at(place)}: the image's height and width are {pixels[-1].shape[:2]}, but the "
+                f"{at(place)}: the image's height and width are {pixels[-1].shape[:2]}, but the "
                 f"first one's are {pixels[0].shape[:2]}. Resize them alike."
             )
     shape = max(image.shape for image in pixels)
@@ -120,9 +120,9 @@ def _refuse(column: pd.Series, bad: pd.Series, problem: str) -> None:
     if bad.any():
         first = int(bad.to_numpy().argmax())
         value = f'"{str(column.iloc[first])[:40]}"'
-        place = _at(column.index[first])
+        place = at(column.index[first])
         raise DataError(f'{place}: column "{column.name}" {problem.format(value=value)}')
 
 
-def _at(place: tuple[str, int]) -> str:
+def at(place: tuple[str, int]) -> str:
     return f"{place[0]}, row {place[1]}"

@@ -1,14 +1,15 @@
 """A site's examples, as training reads them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import TensorDataset, default_collate
 
-from sealfed.errors import DataError
+from sealfed.ckks.lanes import MOST_SITES
+from sealfed.errors import ConfigError, DataError
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -78,6 +79,20 @@ class Schema:
     features: list[str] | None = None
     label: str | None = None
     labels: list[Any] | None = None
+    language: dict[str, Any] | None = None  # The settings that a language model predicts with.
+
+
+def check_sites(sites: Collection[str], min_sites: int) -> None:
+    if len(sites) < min_sites:
+        raise ConfigError(f"There are {len(sites)} site(s), and min_sites is {min_sites}.")
+    if len(sites) > MOST_SITES:
+        raise DataError(
+            f"There are {len(sites):,} sites, and the limit is {MOST_SITES:,}. "
+            "Keep the largest ones with data.sites."
+        )
+    for name in sites:
+        if not isinstance(name, str) or not name:
+            raise DataError(f"A site's name must be text, not {name!r}.")
 
 
 def from_python(

@@ -7,15 +7,12 @@ from sealfed import seeds
 from sealfed.config import DataConfig
 from sealfed.data import columns, sources, splits
 from sealfed.data.examples import InMemory, Schema, SiteData
-from sealfed.errors import ConfigError
 
 
 def load(config: DataConfig, seed: int) -> tuple[dict[str, SiteData], Schema]:
-    if config.path is None:
-        raise ConfigError("data.path is missing. Name a .parquet or .csv file, a folder or a glob.")
-    named = [config.label, *([config.site] if config.site else [])]
-    table = sources.read(config.path, named)
-    labels, classes = columns.labels(table[config.label])
+    named = [config.label_column, *([config.site] if config.site else [])]
+    table = sources.read(config.path, named, config.columns)
+    labels, classes = columns.labels(table[config.label_column])
     owned = splits.by_site(table, labels.numpy(), config, seed)
 
     # Only the rows of the sites that are kept are decoded.
@@ -28,4 +25,5 @@ def load(config: DataConfig, seed: int) -> tuple[dict[str, SiteData], Schema]:
         parts = splits.hold_out(positions, config.test_share, seeds.derive(seed, "test", name))
         train, test = (InMemory(*pool.batch(torch.from_numpy(part))) for part in parts)
         sites[name] = SiteData(train, test, raw=True)
-    return sites, Schema(tuple(inputs.shape[1:]), len(classes), features, config.label, classes)
+    shape = tuple(inputs.shape[1:])
+    return sites, Schema(shape, len(classes), features, config.label_column, classes)

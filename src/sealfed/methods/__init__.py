@@ -2,7 +2,7 @@
 
 from sealfed import plugins
 from sealfed.errors import ConfigError
-from sealfed.methods import ditto, fedavg, fedper, finetune, local
+from sealfed.methods import cka_lora, ditto, fedavg, fedper, finetune, local, lora
 from sealfed.methods.base import Method, Steps
 
 MethodSource = str | Method | Steps
@@ -13,6 +13,8 @@ BUILT_IN = {
     "finetune": finetune.METHOD,
     "fedper": fedper.METHOD,
     "ditto": ditto.METHOD,
+    "lora": lora.METHOD,
+    "cka-lora": cka_lora.METHOD,
 }
 
 

@@ -1,7 +1,7 @@
 """What a method is, and what it has to work with."""
 
 from collections.abc import Callable, Collection, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,12 +10,12 @@ from sealfed import arrays
 from sealfed.clock import Clock
 from sealfed.config import Config, MethodConfig
 from sealfed.data.examples import Examples
-from sealfed.protection.base import Share, share
+from sealfed.protection.base import Reveal, Share, share
 from sealfed.state import Tensors
 from sealfed.training import Trainer
 from sealfed.weights import Weights
 
-Round = Generator[Share, Any, None]
+Round = Generator[Share | Reveal, Any, None]
 
 
 @dataclass
@@ -35,6 +35,10 @@ class Learner:
     data: Examples
     trainer: Trainer
     clock: Clock
+    secret: Callable[[str], bytes]  # For a purpose, 32 bytes that all sites and no server know.
+    rank: int | None = None  # Of this site's adapter, if the model has one.
+    present: int = 0  # The number of sites in the last sum.
+    figures: dict[str, Any] = field(default_factory=dict)  # For rounds.jsonl and the summary.
 
     @property
     def settings(self) -> MethodConfig:
@@ -54,9 +58,8 @@ class Learner:
         pull: float = 0.0,
     ) -> Tensors:
         """The model after training on this site's data, drawn towards `anchor` by `pull`."""
-        trained = self.clock(
-            "train", self.trainer.train, start, self.data, epochs, lr, anchor, pull
-        )
+        options = epochs, lr, anchor, pull, self.rounds_trained
+        trained = self.clock("train", self.trainer.train, start, self.data, *options)
         for name, tensor in trained.items():
             arrays.peak(name, arrays.to_numpy(tensor))
         return trained
@@ -78,11 +81,12 @@ Steps = Callable[[Learner], Round | None]
 
 @dataclass(frozen=True)
 class Method:
-    """A round, and optionally which tensors never leave a site and a last step at home."""
+    """A round. Optionally, which tensors never leave a site, and a last and a first step."""
 
     round: Steps
     private: Callable[[MethodConfig, Weights], Collection[str]] | None = None
     finish: Steps | None = None
+    begin: Steps | None = None
 
 
 def if_never_sampled(personalise: Callable[[Learner], object]) -> Steps:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from numpy.typing import NDArray
+
 from sealfed import arrays
 from sealfed.arrays import Update
 from sealfed.clock import Clock
@@ -62,6 +64,15 @@ class Tally:
     numbers: Sequence[float]
 
 
+@dataclass(frozen=True)
+class Reveal:
+    """A site's part in a step that the server takes in clear. Only selective methods have any."""
+
+    step: str
+    values: Mapping[str, NDArray[Any]]
+    weight: float = 1.0
+
+
 @dataclass
 class Line:
     """A site's line to the server during one round."""
@@ -69,6 +80,7 @@ class Line:
     topic: str  # The id of the message being answered, which ties an upload to its round and step.
     digits: dict[str, int] = field(default_factory=dict)  # The width that each sum starts from.
     clock: Clock = field(default_factory=Clock)
+    sites: int = 0  # In the last total.
 
 
 class Protection(Protocol):

@@ -20,14 +20,14 @@ class Plain:
     def mean(self, share: Share, line: Line) -> Exchange[dict[str, Any]]:
         changes = share.changes()
         total = yield _upload(changes, share.weight, line.topic)
-        mean = _read(sums.open_total(total, key=""))
+        mean = read(sums.open_total(total, key=""))
         specs = arrays.describe(changes)
         return share.from_changes({spec.name: spec.restore(mean[spec.name]) for spec in specs})
 
     def tally(self, numbers: Sequence[float], line: Line) -> Exchange[list[float]]:
         upload = _upload({"numbers": np.array(numbers, np.float64)}, 1.0, line.topic)
         total = sums.open_total((yield upload), key="")
-        return [float(mean * total.field("sites", int)) for mean in _read(total)["numbers"]]
+        return [float(mean * total.field("sites", int)) for mean in read(total)["numbers"]]
 
 
 class PlainSum(sums.Sum):
@@ -40,7 +40,7 @@ class PlainSum(sums.Sum):
         self._weight = 0.0
 
     def _fold(self, upload: wire.Message) -> None:
-        weight, values = upload.field("weight", float), _read(upload)
+        weight, values = upload.field("weight", float), read(upload)
         forms = {name: (array.dtype, array.shape) for name, array in values.items()}
         if not self.sites:
             self._forms = forms
@@ -70,7 +70,7 @@ def _upload(update: Update, weight: float, topic: str) -> bytes:
     return sums.pack_upload(SCHEME, "", topic, [safetensors.numpy.save(values)], weight=weight)
 
 
-def _read(message: wire.Message) -> dict[str, NDArray[Any]]:
+def read(message: wire.Message) -> dict[str, NDArray[Any]]:
     try:
         [part] = message.parts
         return dict(safetensors.numpy.load(bytes(part)))

@@ -1,0 +1,1 @@
+"""Tuning Hugging Face language models through PEFT adapters."""

@@ -1,0 +1,35 @@
+"""What training a writer and training a classifier have in common."""
+
+from collections.abc import Iterator
+
+import torch
+
+from sealfed.config import Config
+from sealfed.language import passages
+from sealfed.language.adapter import Adapter
+from sealfed.language.passages import Passages
+from sealfed.language.pretrained import Base
+from sealfed.training import Trainer
+
+SCORING_ROWS, SCORING_TOKENS = 32, 2048
+
+
+class Tuner(Trainer):
+    def __init__(self, adapter: Adapter, base: Base, config: Config) -> None:
+        super().__init__(adapter, config.train)
+        self.adapter, self.base, self._eval = adapter, base, config.eval
+        self.network = adapter.network
+        if config.train.gradient_checkpointing:
+            self.network.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.base.dtype == torch.bfloat16)
+
+    def micro_batches(self, examples: Passages, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        lengths = [len(row.tokens) for row in examples.at(rows)]
+        # A CPU gains little from a larger batch, and pays in full for its padding.
+        evenness = 0.7 if self.device.type == "cpu" else 0.0
+        size, training = self._config.micro_batch_size, self.model.training
+        limits = (len(rows), torch.inf) if training else (SCORING_ROWS, SCORING_TOKENS)
+        for group in passages.groups(lengths, size or limits[0], limits[1], evenness):
+            yield rows[group]
