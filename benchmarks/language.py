@@ -66,7 +66,11 @@ def main():
     given = parser.parse_args()
     for run in given.runs:
         method, protection = run.split("/")
-        named = [f"data.path={given.path}", f"method.name={method}", f"protection.name={protection}"]
+        named = [
+            f"data.path={given.path}",
+            f"method.name={method}",
+            f"protection.name={protection}",
+        ]
         result, found = measure(Config.load(CONFIG, named + given.overrides))
         summary, (ours, best, update) = result.summary, found.T
         seconds, rounds = summary["seconds"], summary["rounds"]
@@ -78,7 +82,9 @@ def main():
         print(f"  error over the best possible, by round: {np.round(ours / best, 4).tolist()}")
         print(f"  error as a share of the update: {np.round(ours / update, 4).tolist()}")
         print("  seconds a round:", {k: round(v / rounds, 2) for k, v in seconds.items()})
-        print(f"  a round takes {working / rounds:.1f} s, and its sums {hiding / working:.1%} of it")
+        print(
+            f"  a round takes {working / rounds:.1f} s, and its sums {hiding / working:.1%} of it"
+        )
         print(f"  MB up a round: {summary['bytes_up'] / rounds / 1e6:.1f}")
         print(" ", {k: v for k, v in summary["figures"].items() if "ratio" in k}, flush=True)
 

@@ -14,3 +14,10 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def key():
     return sealfed.SecretKey.generate()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("llama"))

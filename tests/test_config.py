@@ -19,6 +19,9 @@ from sealfed import Config, ConfigError
         ("train.optimizer=adam", "'sgd' or 'adamw'"),
         ("min_sites=1", "min_sites is 1"),
         ("train={epochs=1,steps=2}", "Keep one of them"),
+        ("model.name=cnm", 'Did you mean "cnn"?'),
+        ("model.name=gpt2", "is taken for a language model"),
+        ("method.name=lora", "must be a Hub id or a folder"),
         ("rounds", "is not KEY=VALUE"),
     ],
 )
@@ -36,6 +39,16 @@ def test_all_problems_are_reported_at_once():
 
 def test_encryption_is_the_default():
     assert Config().protection.name == "ckks"
+
+
+def test_a_language_model_has_its_own_defaults_and_a_folder_is_found(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "a.toml").write_text('[model]\nname = "base"\nadapter = "owner/name"')
+    config = Config.load(tmp_path / "a.toml")
+    assert (config.model.name, config.model.adapter) == (str(tmp_path / "base"), "owner/name")
+    assert (config.method.name, config.train.optimizer) == ("lora", "adamw")
+    with pytest.raises(ConfigError, match="ckks-classic has noise"):
+        Config.load(tmp_path / "a.toml", ["protection.name=ckks-classic"])
 
 
 def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):

@@ -20,7 +20,9 @@ def loaded_by(statement):
 
 
 def test_the_server_needs_neither_torch_nor_the_code_that_holds_a_key():
-    loaded = loaded_by("import sealfed.coordinator; from sealfed import add")
+    loaded = loaded_by(
+        "import sealfed.coordinator, sealfed.selective.steps; from sealfed import add"
+    )
     assert not loaded & {"torch", "sealfed.ckks.key"}
 
 

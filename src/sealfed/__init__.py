@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sealfed.ckks.layout import Layout
     from sealfed.config import Config
     from sealfed.methods.base import Learner, Method
+    from sealfed.prediction import predict
     from sealfed.protection.base import share
     from sealfed.result import Result
     from sealfed.simulate import run
@@ -38,6 +39,7 @@ __all__ = [
     "SecretKey",
     "UpdateError",
     "add",
+    "predict",
     "run",
     "share",
 ]
@@ -51,6 +53,7 @@ _HOMES = {
     "Result": "result",
     "SecretKey": "ckks.key",
     "add": "ckks.adder",
+    "predict": "prediction",
     "run": "simulate",
     "share": "protection.base",
 }

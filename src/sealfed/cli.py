@@ -62,6 +62,21 @@ def run(
     typer.echo(f"\nThe run is in {folder}")
 
 
+@app.command()
+def predict(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a model's.")],
+    rows: Annotated[str, typer.Argument(metavar="INPUT", help="A file, as in data.path.")],
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use this site's model, not the global one.")
+    ] = None,
+) -> None:
+    """Write CSV to standard output: for each row of INPUT, the model's prediction."""
+    from sealfed import prediction
+
+    with _plain_errors():
+        typer.echo(prediction.to_csv(prediction.predict(folder, rows, site=site)), nl=False)
+
+
 @contextmanager
 def _plain_errors() -> Iterator[None]:
     try:

@@ -13,6 +13,7 @@ from sealfed.result import Result
 from sealfed.study import Study
 
 FORMAT = 1
+CARD = "model.json"
 
 _CONTENTS = ("summary.json", "config.toml", "global", "sites", "transcript", "rounds.jsonl")
 _LONGEST_NAME = 200
@@ -69,7 +70,7 @@ class RunFolder:
             place.mkdir(parents=True)
             result.weights.save(state, place)
             scores = result.site_scores.get(site) if site else None
-            _write_json(place / "model.json", card | {"site": site, "scores": scores})
+            _write_json(place / CARD, card | {"site": site, "scores": scores})
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """summary.json comes last and whole, so it marks a finished run."""

@@ -183,7 +183,7 @@ def _digits() -> pd.DataFrame:
 def _numbered(table: pd.DataFrame, first: int) -> pd.DataFrame:
     """The columns that hold data. pandas leaves its row numbers behind in ones of these names."""
     table.index = pd.RangeIndex(first, first + len(table))
-    table.columns = table.columns.map(str)
+    table.columns = pd.Index(map(str, table.columns), dtype=str)
     return table.loc[:, ~table.columns.str.fullmatch(r"__index_level_\d+__")]
 
 

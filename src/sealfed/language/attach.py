@@ -39,8 +39,7 @@ def new(model: Any, head: list[str], targets: list[str] | None) -> Any:
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(
         model.config.model_type, _QUERY_AND_VALUE
     )
-    if targets == ["all-linear"]:
-        targets = every
+    targets = [name for t in targets or () for name in (every if t == "all-linear" else [t])]
     targets = targets or [name for name in every if name in usual] or every
     for target in targets:
         if not any(_matches(name, [target]) for name in linear):

@@ -36,7 +36,7 @@ def _common_start(tokens: torch.Tensor, wanted: torch.Tensor) -> int:
 def _plain_cache(network: Any) -> Any:
     """An empty cache, if the model's is one of keys and values that can be copied for each row."""
     takes = "cache" in inspect.signature(network.forward).parameters
-    if not takes or (network.training and network.is_gradient_checkpointing):
+    if not takes or (network.training and network.is_activation_checkpointing):
         return None
     cache = DynamicCache(config=network.config)
     return cache if all(type(layer) is DynamicLayer for layer in cache.layers) else None

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import huggingface_hub.constants
@@ -30,6 +31,7 @@ class Base:
     @classmethod
     def open(cls, config: ModelConfig, device: torch.device) -> "Base":
         name = config.name or ""
+        name = str(Path(name).resolve()) if Path(name).is_dir() else name
         with loading("model.name", name):
             settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

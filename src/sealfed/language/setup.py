@@ -48,8 +48,8 @@ def prepare(
     tuner.adapter.load(_as_svd(start, max(saved, *ranks.values()), config.seed))
 
     settings = {
-        "data": form.model_dump(include=set(forms.KEYS), exclude_none=True),
-        "model": config.model.model_dump(include={"dtype", "max_length"}),
+        "data": form.model_dump(include={*forms.KEYS, "columns"}, exclude_none=True),
+        "model": config.model.model_dump(include={"dtype", "max_length"}) | {"name": base.name},
         "eval": config.eval.model_dump(include={"max_new_tokens"}),
     }
     features = forms.needed(form, without=["response", "label"])

@@ -20,7 +20,7 @@ class Tuner(Trainer):
         self.adapter, self.base, self._eval = adapter, base, config.eval
         self.network = adapter.network
         if config.train.gradient_checkpointing:
-            self.network.gradient_checkpointing_enable({"use_reentrant": False})
+            self.network.activation_checkpointing_enable({"use_reentrant": False})
 
     def precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.base.dtype == torch.bfloat16)
