@@ -51,6 +51,15 @@ def test_power_iterations_close_in_on_the_best_error():
     assert 1 <= fine < 1.001 < rough
 
 
+@given(SIZES, SIZES, SIZES, st.sampled_from([0, 1e-20, 1, 1e20]), st.integers(0, 3))
+def test_the_randomised_svd_keeps_even_weak_directions(m, n, rank, scale, iterations):
+    random = np.random.default_rng(m * n)
+    b = scale * random.normal(size=(m, rank)) * 0.2 ** np.arange(rank)
+    matrix = Factors(b, random.normal(size=(rank, n)))
+    found = lowrank.randomised(matrix, rank + 2, iterations, 0)
+    np.testing.assert_allclose(found.b @ found.a, matrix.b @ matrix.a, atol=1e-7 * scale)
+
+
 @pytest.mark.parametrize("values", [[3, 2, 1], [1, 1, 1], [1, 0, 0], [0, 0, 0]], ids=str)
 def test_libraries_agree_on_signs_ties_and_null_directions(values, monkeypatch):
     matrix = Factors(np.eye(20, 3) * values, np.eye(3, 15))

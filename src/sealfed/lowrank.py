@@ -96,10 +96,19 @@ def truncated(matrix: Factors, rank: int, seed: int) -> Factors:
 
 def randomised(matrix: Factors, rank: int, iterations: int, seed: int) -> Factors:
     """Randomised SVD (Halko, Martinsson and Tropp 2011). Oversample by asking for more rank."""
-    q = basis(matrix @ noise(seed + 2, matrix.a.shape[1], rank), seed)
+    matrix = Factors(_wide(matrix.b), _wide(matrix.a))
+    sketch = matrix @ noise(seed + 2, matrix.a.shape[1], rank)
     for _ in range(iterations):
-        q = basis(matrix @ basis(matrix.T @ q, seed), seed)
+        sketch = matrix @ _evened(matrix.T @ _evened(sketch))
+    q = basis(sketch, seed)
     return from_projection(q, (matrix.T @ q).T, rank, seed)
+
+
+def _evened(columns: Floats) -> Floats:
+    """The same span, with weak directions raised so that they last. A QR is far slower."""
+    strengths, directions = np.linalg.eigh(columns.T @ columns)
+    floor = 1e-14 * strengths[-1] or 1.0
+    return np.asarray(columns @ (directions / np.sqrt(np.abs(strengths) + floor)))
 
 
 def _untied(matrix: Matrix, seed: int) -> Floats:
