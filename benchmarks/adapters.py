@@ -11,8 +11,9 @@ import peft
 import torch
 from torch import nn
 
-from sealfed import Config, lowrank, methods, rounds
-from sealfed.data.examples import Schema, SiteData
+from sealfed import Config, lowrank, methods
+from sealfed.data.examples import Given, SiteData
+from sealfed.data.schema import Schema
 from sealfed.language import parts
 from sealfed.language.adapter import Adapter
 from sealfed.language.passages import Passage, Passages
@@ -20,7 +21,7 @@ from sealfed.language.pretrained import Base
 from sealfed.language.writer import Writer
 from sealfed.selective.steps import svd_of_mean
 from sealfed.simulate import Simulation
-from sealfed.study import Study
+from sealfed.study import Draft, Setup
 
 BLOCKS, WIDTH, RANKS = 26, 3200, {"a": 2, "b": 8, "c": 16, "d": 32}
 CASES = {
@@ -47,7 +48,21 @@ class Network(nn.Module):
         self.base_model = nn.Sequential(nn.Embedding(100, WIDTH), *(Block() for _ in range(BLOCKS)))
 
 
+class Tokens(Given):
+    def __init__(self):
+        super().__init__({name: ((torch.ones(1), torch.ones(1)), None) for name in RANKS}, False)
+
+    def examples(self, schema):
+        texts = {name: random.integers(100, size=64, dtype=np.int32) for name in RANKS}
+        return {
+            name: SiteData(Passages([Passage(t, t)]), Passages([])) for name, t in texts.items()
+        }
+
+
 class Shapes(Writer):
+    def rehearse(self, examples):
+        pass
+
     def train(self, start, *options):
         return {name: t + 0.1 * t.std() * torch.randn_like(t) for name, t in start.items()}
 
@@ -63,13 +78,10 @@ def one_round(model, method):
     adapter.load(
         parts.tensors({name: lowrank.truncated(factors(32), 32, 0) for name in adapter.layers})
     )
-    trainer = Shapes(adapter, Base("", None, 0, torch.float32), config)
-    texts = {name: random.integers(100, size=64, dtype=np.int32) for name in RANKS}
-    sites = {name: SiteData(Passages([Passage(t, t)]), Passages([])) for name, t in texts.items()}
-    chosen = methods.resolve(config.method.name)
-    start = rounds.first_state(chosen, config, adapter)
-    study = Study(config, sites, Schema((), None), trainer, chosen, start, [], RANKS)
-    return Simulation(study).run(time.perf_counter()).summary
+    trainer = Shapes(adapter, Base("", None, 0, 0, torch.float32), config, Schema((), None))
+    setup = Setup(config, trainer, RANKS)
+    draft = Draft(config, Tokens(), methods.resolve(config.method.name), lambda schema: setup)
+    return Simulation(draft).run(time.perf_counter()).summary
 
 
 def fastest(work, repeats):

@@ -40,8 +40,9 @@ def errors(old, new, trainings, sums_changes):
 
 
 def measure(config):
-    study, trainings, found = prepare(config), [], []
-    simulation, train, old = Simulation(study), study.trainer.train, [study.start.shared]
+    started, simulation = time.perf_counter(), Simulation(prepare(config))
+    study, trainings, found = simulation.study, [], []
+    train, old = study.trainer.train, [study.start.shared]
 
     def noted(start, examples, *options):
         trainings.append((start, train(start, examples, *options), len(examples)))
@@ -55,7 +56,7 @@ def measure(config):
         trainings.clear()
 
     study.trainer.train = noted
-    return simulation.run(time.perf_counter(), check), np.array(found)
+    return simulation.run(started, check), np.array(found)
 
 
 def main():

@@ -64,6 +64,30 @@ def same(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
 
 
+def settled(settings, **given):
+    """A study whose sites have agreed on their data."""
+    return Simulation(prepare(settings, **given)).study
+
+
+def load(path, model=None, **data):
+    data = {"path": path, "test_share": 0, **data}
+    return settled(config(protection="none", data=data, model={"name": model}))
+
+
+def contents(study, part="train"):
+    """For each site, its sorted (inputs, label) pairs, before scaling. A gap is None."""
+    found = {}
+    for name, site in study.sites.items():
+        examples = getattr(site, part)
+        inputs, targets = examples.batch(torch.arange(len(examples)))
+        rows = [
+            [None if x != x else round(x, 4) for x in row] for row in inputs.flatten(1).tolist()
+        ]
+        labels = [study.schema.labels[target] for target in targets]
+        found[name] = sorted(zip(rows, labels, strict=True), key=str)
+    return found
+
+
 class Network(Simulation):
     """A simulation in which `fault(network, site, message)` gives each site's replies."""
 

@@ -118,7 +118,10 @@ def test_a_run_from_files_learns_its_answers_and_predicts_them(llama, tmp_path):
 
     (tmp_path / "new.jsonl").write_text('{"prompt": "west 3:"}\n{"prompt": "north 11:"}\n')
     arguments = ["predict", str(tmp_path / "run"), str(tmp_path / "new.jsonl")]
-    assert CliRunner().invoke(app, arguments).stdout == "prediction\ngreen\nred\n"
+    assert (
+        CliRunner().invoke(app, arguments).stdout
+        == "prompt,prediction\nwest 3:,green\nnorth 11:,red\n"
+    )
     own = sealfed.predict(tmp_path / "run", [{"prompt": "west 1:"}], site="west")
     assert own["prediction"].tolist() == ["green"]
     assert 'Did you mean "west"' in CliRunner().invoke(app, [*arguments, "--site", "wset"]).stderr

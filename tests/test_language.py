@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from helpers import settled
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,7 +17,6 @@ import sealfed
 from sealfed import Config, ConfigError, DataError
 from sealfed.language import passages
 from sealfed.language.rouge import rouge_l
-from sealfed.study import prepare
 
 LONG = [
     {"prompt": "Say what comes after this number, in words.\n" + "9" * n, "response": "ten" * n}
@@ -26,7 +26,7 @@ LONG = [
 
 def study_of(model, rows, **sections):
     sites = dict.fromkeys(tiny.COLOURS, (rows, rows))
-    return prepare(Config(**tiny.settings(model, **sections)), sites=sites)
+    return settled(Config(**tiny.settings(model, **sections)), sites=sites)
 
 
 def shown(study, site="north"):
@@ -147,7 +147,7 @@ def test_natural_instructions_task_files(llama, tmp_path):
         instances = [{"id": "1", "input": "in", "output": [task, "other"]}]
         content = {"Definition": ["Do it."], "Instances": instances}
         (tmp_path / f"{task}.json").write_text(json.dumps(content), encoding="utf-8-sig")
-    study = prepare(Config(**tiny.settings(llama, data={"path": tmp_path})))
+    study = settled(Config(**tiny.settings(llama, data={"path": tmp_path})))
     assert shown(study, "west") == [("<s>Do it.\nin\nwest", "west</s>")]
     assert study.sites["west"].train.rows[0].answers == ["west", "other"]
 
@@ -163,7 +163,7 @@ def test_natural_instructions_task_files(llama, tmp_path):
 def test_text_in_a_file_stays_as_it_was_written(llama, tmp_path, name, content, columns):
     for site in tiny.COLOURS:
         (tmp_path / f"{site}.{name}").write_text(content, encoding="utf-8-sig", newline="")
-    study = prepare(Config(**tiny.settings(llama, data={"path": tmp_path, "columns": columns})))
+    study = settled(Config(**tiny.settings(llama, data={"path": tmp_path, "columns": columns})))
     assert shown(study) == [('<s>"Hi" 007\nNA', "NA</s>")]
 
 
@@ -173,8 +173,8 @@ def test_text_in_a_file_stays_as_it_was_written(llama, tmp_path, name, content, 
         ({"q": "a"}, {}, "Say which text"),
         (
             {"q": "a", "b": "b"},
-            {"prompt": "{Q}", "response": "b"},
-            'no column "Q". Did you mean "q"',
+            {"prompt": "{bb}", "response": "b"},
+            'no column "bb". Did you mean "b"',
         ),
         ({"prompt": "a", "response": " "}, {}, "row 1: the response is empty"),
         ({"prompt": None, "response": "a"}, {}, "row 1: the text is empty"),

@@ -22,7 +22,7 @@ class Federation(Network):
 
     def __init__(self, settings, fault=None, fake=None, sites=None):
         super().__init__(Config(**settings), fault, model=None, sites=sites or tiny.colour_sites())
-        study, self.trainings, self.globals = self._study, [], []
+        study, self.trainings, self.globals = self.study, [], []
         train = study.trainer.train
 
         def noted(start, data, *options):
@@ -35,8 +35,8 @@ class Federation(Network):
 
     def errors(self):
         """For each round: our error, the best possible and the size of the update."""
-        method, found = self._study.config.method, []
-        olds = [self._study.start.shared]
+        method, found = self.study.config.method, []
+        olds = [self.study.start.shared]
 
         def check(line):
             new = self.sites[line["sites"][0]].state.shared
@@ -188,7 +188,7 @@ def test_a_basis_that_differs_is_caught_and_not_summed(llama):
     federation = Federation(tiny.settings(llama), with_libraries(careless))
     with pytest.raises(FederationError, match="different bases"):
         federation.run(0)
-    assert same(federation.sites["north"].state.shared, federation._study.start.shared)
+    assert same(federation.sites["north"].state.shared, federation.study.start.shared)
 
 
 def test_lora_sends_nothing_in_clear_and_matches_its_plaintext_twin(llama):

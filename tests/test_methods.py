@@ -122,7 +122,7 @@ def test_a_rounds_update_is_within_one_percent_of_plaintexts(lr):
     for protection in ("ckks", "none"):
         settings = config(protection=protection, rounds=1, train={"lr": lr})
         network = Network(settings, model=wide_net)
-        start, end = network.sites["a"].state.shared, network.run(0).state_dict()
+        start, end = network.study.start.shared, network.run(0).state_dict()
         updates[protection] = np.concatenate([(end[k] - start[k]).flatten() for k in start])
     assert 0 < relative_error(updates["ckks"], updates["none"]) < 0.01
 
@@ -130,7 +130,7 @@ def test_a_rounds_update_is_within_one_percent_of_plaintexts(lr):
 @pytest.mark.parametrize("method", ["fedper", "ditto", "local"])
 def test_a_site_that_was_never_sampled_still_gets_a_trained_model(method):
     network = Network(config(method, rounds=1, fraction=0.5), sites=blobs("abcd"))
-    start = network.sites["a"].state
+    start = network.study.start
     result = network.run(0)
     for name in set("abcd") - set(result.rounds[0]["sites"]):
         assert result.site_scores[name]["personal"]

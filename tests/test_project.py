@@ -11,7 +11,7 @@ from sealfed import Config
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {path: path.read_text() for path in (ROOT / "src").rglob("*.py")}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def loaded_by(statement):
@@ -39,7 +39,9 @@ def test_nothing_is_unpickled():
     assert not [
         path
         for path, text in SOURCES.items()
-        if re.search(r"pickle|(?<!safetensors\.)torch\.load", text)
+        if re.search(
+            r"(import|from) pickle|allow_pickle|read_pickle|(?<!safetensors\.)torch\.load", text
+        )
     ]
 
 
@@ -58,7 +60,12 @@ def test_a_pages_links_lead_somewhere_and_its_examples_run(page, tmp_path, monke
 
 
 def test_the_reference_lists_every_setting():
-    reference = (ROOT / "docs/config.md").read_text(encoding="utf-8")
+    reference = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     for name, value in Config().model_dump().items():
         for key in [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]:
             assert f"| `{key}` |" in reference
+
+
+@pytest.mark.parametrize("example", (ROOT / "examples").glob("*.toml"), ids=lambda file: file.name)
+def test_an_example_is_a_valid_config(example):
+    assert Config.load(example).data.path

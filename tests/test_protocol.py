@@ -139,8 +139,8 @@ def test_a_marker_reaches_the_server_only_without_protection(protection):
         yield sealfed.share({"marked": torch.full((64,), MARKER)})
 
     network = Network(config(protection=protection), method=method)
+    marked = {name: torch.full_like(t, MARKER) for name, t in small_net().state_dict().items()}
     for site in network.sites.values():
-        marked = {name: torch.full_like(t, MARKER) for name, t in site.state.shared.items()}
         site.state = replace(site.state, shared=marked)
     network.run(0)
 
@@ -221,7 +221,8 @@ def test_every_site_ends_with_the_final_model(protection):
 def test_a_site_that_starts_one_bit_off_is_mended():
     network = Network(config())
     site = network.sites["b"]
-    nudged = {name: torch.nextafter(t, t + 1) for name, t in site.state.shared.items()}
+    start = Network(config()).study.start.shared
+    nudged = {name: torch.nextafter(t, t + 1) for name, t in start.items()}
     site.state = replace(site.state, shared=nudged)
     assert same(network.run(0).state_dict("b"), Network(config()).run(0).state_dict("b"))
 

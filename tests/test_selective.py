@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from helpers import settled
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +15,6 @@ from sealfed import Config
 from sealfed.language import calibration
 from sealfed.selective import negotiation, scores
 from sealfed.selective.disguise import Disguise
-from sealfed.study import prepare
 
 
 def test_cka_by_hand():
@@ -103,7 +103,7 @@ def test_another_key_gives_another_disguise():
 
 
 def test_calibration_sees_what_the_model_computes_without_the_first_token(llama):
-    study = prepare(Config(**tiny.settings(llama, "cka-lora")), sites=tiny.colour_sites(1))
+    study = settled(Config(**tiny.settings(llama, "cka-lora")), sites=tiny.colour_sites(1))
     data = study.sites["north"].train
     seen = calibration.observe(study.trainer, study.start.shared, data, 8)
     model = transformers.AutoModel.from_pretrained(llama)

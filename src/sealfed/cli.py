@@ -69,12 +69,17 @@ def predict(
     site: Annotated[
         str | None, typer.Option(metavar="NAME", help="Use this site's model, not the global one.")
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="In place of the run's model.name.")
+    ] = None,
 ) -> None:
     """Write CSV to standard output: for each row of INPUT, the model's prediction."""
     from sealfed import prediction
 
     with _plain_errors():
-        typer.echo(prediction.to_csv(prediction.predict(folder, rows, site=site)), nl=False)
+        typer.echo(
+            prediction.to_csv(prediction.predict(folder, rows, site=site, model=model)), nl=False
+        )
 
 
 @contextmanager

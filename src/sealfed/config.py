@@ -22,7 +22,8 @@ from pydantic_core import ErrorDetails
 
 from sealfed.errors import ConfigError
 
-MODELS = ("mlp", "cnn", "leaf-femnist")
+TEXT_MODELS = ("lstm", "leaf-sent140")
+MODELS = ("mlp", "cnn", "leaf-femnist", "leaf-celeba", *TEXT_MODELS)
 WHOLE_MODEL_METHODS = ("fedavg", "finetune", "fedper", "ditto")
 ADAPTER_METHODS = ("lora", "cka-lora")
 METHODS = ("local", *WHOLE_MODEL_METHODS, *ADAPTER_METHODS)
@@ -46,6 +47,8 @@ _RIVALS = {"epochs": "steps", "steps": "epochs", "site": "split", "split": "site
 
 _PLACES = (
     ("data", "path"),
+    ("data", "test"),
+    ("data", "images"),
     ("model", "name"),
     ("model", "adapter"),
     ("method", "name"),
@@ -107,9 +110,28 @@ def _path_as_text(value: object) -> object:
 
 
 def _one_as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f'"{name}" is no encoding of text. Try "cp1252" or "utf-16".') from None
+    return name
+
+
+def _valid_missing(value: object) -> object:
+    for values in map(_one_as_list, value.values() if isinstance(value, dict) else [value]):
+        if not isinstance(values, list) or not all(
+            isinstance(v, str | int | float) for v in values
+        ):
+            raise ValueError(f"{value!r} is not a list of spellings, or a table of them by column.")
+    return value
+
+
+_Side = Annotated[int, Field(ge=4, le=2048)]
+_Values = Annotated[list[str | bool | int | float], BeforeValidator(_one_as_list)]
 _Path = Annotated[str, BeforeValidator(_path_as_text)]
 _Names = Annotated[list[str], BeforeValidator(_one_as_list), Field(min_length=1)]
 
@@ -127,8 +149,25 @@ class _Section(pydantic.BaseModel):
 
 class DataConfig(_Section):
     path: _Path | None = None
+    test: _Path | None = None
     columns: _Names | None = None
+    rename: dict[str, str] = {}
+    encoding: Annotated[str, pydantic.AfterValidator(_known_encoding)] = "utf-8"
+    decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
+    images: _Path | None = None
+    image_size: (
+        Annotated[list[_Side], BeforeValidator(_one_as_list), Field(min_length=1, max_length=2)]
+        | None
+    ) = None
+    features: _Names | None = None
+    ignore: Annotated[list[str], BeforeValidator(_one_as_list)] | None = None
+    categories: Annotated[list[str], BeforeValidator(_one_as_list)] | None = None
+    missing: Annotated[_Values | dict[str, _Values], BeforeValidator(_valid_missing)] = []
     label: str | None = None
+    labels: dict[str, _Values] | None = None
+    task: Literal["classification", "regression"] | None = None
+    group: str | None = None
     prompt: str | None = None
     response: str | None = None
     messages: str | None = None
@@ -145,6 +184,9 @@ class DataConfig(_Section):
             raise ValueError("site and split both say how to form the sites. Keep one of them.")
         if self.site == self.label_column:
             raise ValueError(f'site and label are both "{self.site}". They must differ.')
+        listed = [str(value) for values in (self.labels or {}).values() for value in values]
+        for value in (value for value in listed if listed.count(value) > 1):
+            raise ValueError(f'labels lists "{value}" twice.')
         return self
 
     @property
@@ -157,7 +199,8 @@ class ModelConfig(_Section):
     targets: _Names | None = None
     adapter: _Path | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    max_length: int = Field(default=512, ge=8)
+    max_length: int | None = Field(default=None, ge=8, le=2**20)
+    vocabulary: int = Field(default=16_384, ge=2, le=2**22)
 
     @property
     def pretrained(self) -> bool:
@@ -204,6 +247,7 @@ class TrainConfig(_Section):
     )
     momentum: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
+    class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
     warmup_steps: NonNegativeInt = 0
     gradient_checkpointing: bool = False
     device: str = "auto"
@@ -342,14 +386,14 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         value = table.get(key) if isinstance(table, dict) else None
         if isinstance(value, str) and _is_local(key, value, folder):
             base = folder.resolve()
-            if key == "path" and glob.has_magic(value) and not (folder / value).exists():
+            if key in ("path", "test") and glob.has_magic(value) and not (folder / value).exists():
                 base = Path(glob.escape(str(base)))
             settings = _merged(settings, {section: {key: str(base / Path(value).expanduser())}})
     return settings
 
 
 def _is_local(key: str, value: str, folder: Path) -> bool:
-    if key in ("path", "mmlu"):
+    if key in ("path", "test", "images", "mmlu"):
         return "://" not in value
     if plugin_parts(value) or value.startswith((".", "~")):
         return True

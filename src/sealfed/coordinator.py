@@ -57,7 +57,7 @@ class Coordinator:
         self._holders: set[str] = set()
 
     def open(self) -> Outcome:
-        """Round 0, in which the sites agree on how to scale their inputs."""
+        """Round 0, in which the sites agree on their labels, inputs and scaling."""
         return self._play("open", 0, self._sites)
 
     def train(self, number: int) -> Outcome:

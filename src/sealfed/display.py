@@ -1,5 +1,7 @@
 """What the terminal shows of a run."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,8 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from sealfed.data.places import listed
+
 _READABLE = {
     "ckks": "no weight, example count or score",
     "ckks-classic": "each site's example count, but no weight or score",
@@ -16,6 +20,11 @@ _READABLE = {
 }
 _SCORES = {
     "accuracy": "accuracy {:.1%}",
+    "balanced_accuracy": "balanced {:.1%}",
+    "auc": "AUC {:.3f}",
+    "rmse": "RMSE {:.4g}",
+    "mae": "MAE {:.4g}",
+    "r2": "R² {:.3f}",
     "matthews": "Matthews {:.3f}",
     "perplexity": "perplexity {:.4g}",
     "rouge_l": "ROUGE-L {:.3f}",
@@ -46,6 +55,8 @@ def closing_table(summary: Mapping[str, Any]) -> Table:
     table.add_column(overflow="fold")
     table.add_row("Method", f"{summary['method']}, protection {summary['protection']}")
     table.add_row("Federation", f"{summary['sites']} sites, {summary['rounds']} rounds")
+    for title, text in _account(summary["data"]):
+        table.add_row(title, text)
     if summary["absences"]:
         table.add_row("Absences", f"{summary['absences']} (rounds.jsonl names the sites)")
     if summary["base"]:
@@ -74,6 +85,21 @@ def closing_table(summary: Mapping[str, Any]) -> Table:
         )
     table.add_row("Server could read", readable)
     return table
+
+
+def _account(data: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Examples", f"{data['train']:,} to train on, {data['test']:,} to test"
+    for reason, count in data["left_out"].items():
+        yield "Rows left out", f"{count:,}: {reason}"
+    if data["label"]:
+        task = f"{data['classes']} classes" if data["classes"] else "a quantity"
+        yield "To predict", f'"{data["label"]}", as {task}'
+    for title, columns in (("Inputs", data["used"]), ("Not used", data["unused"])):
+        alike = defaultdict(list)
+        for name, how in columns.items():
+            alike["categories" if re.match(r"\d+ categories", how) else how].append(name)
+        for how, names in alike.items():
+            yield title, f"{listed(names, 8)}: {how}"
 
 
 def _score(score: Mapping[str, float | None] | None, brief: bool = False) -> str:

@@ -24,6 +24,7 @@ class RunFolder:
         """Checks the place, and touches nothing until `begin`."""
         self.path = path
         self._names: dict[str, str] = {}
+        self._early: list[tuple[int, str, str, bytes]] = []  # Messages from before `begin`.
         self._old = [path / name for name in _CONTENTS if (path / name).exists()]
         if self._old and not (path / "rounds.jsonl").exists():
             raise ConfigError(
@@ -36,10 +37,10 @@ class RunFolder:
                 "--overwrite (from Python, overwrite=True)."
             )
 
-    def begin(self, study: Study) -> None:
+    def begin(self, study: Study, from_python: Collection[str]) -> None:
         self._names = _file_names(study.sites)
-        note = f"# Given from Python, in place of the settings: {', '.join(study.from_python)}\n"
-        settings = f"# A sealfed run, format {FORMAT}\n" + note * bool(study.from_python)
+        note = f"# Given from Python, in place of the settings: {', '.join(from_python)}\n"
+        settings = f"# A sealfed run, format {FORMAT}\n" + note * bool(from_python)
         settings += study.config.to_toml()
         try:
             for old in self._old:
@@ -49,12 +50,17 @@ class RunFolder:
             (self.path / "config.toml").write_text(settings, encoding="utf-8")
         except OSError as error:
             raise ConfigError(f"Cannot write the run to {self.path}: {error.strerror}.") from None
+        while self._early:
+            self.record(*self._early.pop())
 
     def add_round(self, line: Mapping[str, Any]) -> None:
         with (self.path / "rounds.jsonl").open("a", encoding="utf-8") as file:
             print(json.dumps(line), file=file)
 
     def record(self, exchange: int, way: str, site: str, message: bytes) -> None:
+        if not self._names:
+            self._early.append((exchange, way, site, message))
+            return
         (self.path / "transcript").mkdir(exist_ok=True)
         name = f"{exchange:06}-{way}-{self._names[site]}.sfed"
         (self.path / "transcript" / name).write_bytes(message)

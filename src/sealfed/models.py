@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from sealfed import plugins
+from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, explain
 
 Builder = Callable[..., nn.Module]
@@ -36,7 +37,53 @@ def leaf_femnist(shape: Shape, classes: int) -> nn.Module:
     return _classifier(body, head)
 
 
-BUILT_IN: dict[str, Builder] = {"mlp": mlp, "cnn": cnn, "leaf-femnist": leaf_femnist}
+def leaf_celeba(shape: Shape, classes: int) -> nn.Module:
+    """LEAF's model: 31,202 parameters at 84×84 with two classes."""
+    channels, height, width = _image(shape)
+    body = nn.Sequential()
+    for inputs in (channels, 32, 32, 32):
+        pool = nn.MaxPool2d(2, ceil_mode=True)
+        body.extend([nn.Conv2d(inputs, 32, 3, padding=1), nn.BatchNorm2d(32), pool, nn.ReLU()])
+    features = 32 * math.ceil(height / 16) * math.ceil(width / 16)
+    return _classifier(body.append(nn.Flatten()), nn.Linear(features, classes))
+
+
+def lstm(vocabulary: int, classes: int) -> nn.Module:
+    return _classifier(_Reader(vocabulary, 32, layers=1, pooled=True), nn.Linear(32, classes))
+
+
+def leaf_sent140(vocabulary: int, classes: int) -> nn.Module:
+    """LEAF's model: 174,786 parameters and the embedding, which here is learnt and not GloVe's."""
+    body = nn.Sequential(_Reader(vocabulary, 100, layers=2, pooled=False), nn.Linear(100, 128))
+    return _classifier(body, nn.Linear(128, classes))
+
+
+class _Reader(nn.Module):
+    """From word numbers, padded with 0, to an LSTM's last state or to the mean of its states."""
+
+    def __init__(self, vocabulary: int, width: int, layers: int, pooled: bool) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width, padding_idx=0)
+        # Most words are rare, and at the usual size their random start outweighs what they learn.
+        self.embedding.weight.data *= 0.1
+        self.lstm, self.pooled = nn.LSTM(width, width, layers, batch_first=True), pooled
+
+    def forward(self, words: torch.Tensor) -> torch.Tensor:
+        lengths = words.count_nonzero(1).clamp(min=1)[:, None]
+        states: torch.Tensor = self.lstm(self.embedding(words[:, : lengths.max()]))[0]
+        places = torch.arange(1, states.shape[1] + 1, device=words.device)
+        shares = (places <= lengths) / lengths if self.pooled else places == lengths
+        return (states * shares[..., None]).sum(1)
+
+
+BUILT_IN: dict[str, Builder] = {
+    "mlp": mlp,
+    "cnn": cnn,
+    "lstm": lstm,
+    "leaf-femnist": leaf_femnist,
+    "leaf-celeba": leaf_celeba,
+    "leaf-sent140": leaf_sent140,
+}
 
 
 def resolve(source: str | Builder) -> Builder:
@@ -50,14 +97,17 @@ def takes(builder: Builder, argument: str) -> bool:
     return argument in inspect.signature(builder).parameters
 
 
-def build(builder: Builder, shape: Shape, classes: int | None) -> nn.Module:
-    """The builder is passed `shape` and `classes` if it has arguments of those names."""
-    if classes is None and takes(builder, "classes"):
+def build(builder: Builder, schema: Schema) -> nn.Module:
+    """The builder is passed `shape`, `classes` and `vocabulary`, if it has such arguments."""
+    if builder in BUILT_IN.values() and takes(builder, "vocabulary") != (schema.kind == "text"):
+        raise ConfigError("Text needs the model lstm or leaf-sent140, and those take nothing else.")
+    if schema.classes is None and takes(builder, "classes"):
         raise ConfigError(
             "The model is a classifier, but the targets are not class numbers. "
             "Give integer targets, or pass your own model and loss."
         )
-    offered = {"shape": shape, "classes": classes}
+    offered: dict[str, object] = {"shape": schema.shape, "classes": schema.classes}
+    offered |= {"vocabulary": schema.vocabulary} if schema.vocabulary else {}
     try:
         model = builder(**{name: value for name, value in offered.items() if takes(builder, name)})
         # The builder may hand out an object that its owner still uses.
@@ -69,8 +119,8 @@ def build(builder: Builder, shape: Shape, classes: int | None) -> nn.Module:
     return model
 
 
-def default_name(shape: Shape) -> str:
-    return "cnn" if len(shape) == 3 else "mlp"
+def default_name(schema: Schema) -> str:
+    return "lstm" if schema.kind == "text" else "cnn" if len(schema.shape) == 3 else "mlp"
 
 
 def _classifier(body: nn.Module, head: nn.Module) -> nn.Module:
@@ -79,13 +129,17 @@ def _classifier(body: nn.Module, head: nn.Module) -> nn.Module:
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
-def _convolutions(shape: Shape, first: int, second: int) -> tuple[nn.Sequential, int]:
+def _image(shape: Shape) -> Shape:
     if len(shape) != 3 or min(shape[1:]) < 4:
         raise ConfigError(
             "A convolutional model needs images of shape (channels, height, width), 4×4 or larger, "
             f'but an example has shape {shape}. Use model.name = "mlp".'
         )
-    channels, height, width = shape
+    return shape
+
+
+def _convolutions(shape: Shape, first: int, second: int) -> tuple[nn.Sequential, int]:
+    channels, height, width = _image(shape)
     layers = nn.Sequential()
     for inputs, outputs in ((channels, first), (first, second)):
         layers.extend([nn.Conv2d(inputs, outputs, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()])

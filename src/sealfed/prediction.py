@@ -1,42 +1,126 @@
 """Using a model that a run saved."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import pandas as pd
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import nn
 
-from sealfed.config import suggestion
+from sealfed import models, training
+from sealfed.config import DataConfig, suggestion
+from sealfed.data import files, outputs, scaling, sources
+from sealfed.data.schema import Schema
+from sealfed.data.sheets import Reading
 from sealfed.errors import ConfigError, DataError
 from sealfed.folder import CARD, FORMAT
+from sealfed.models import Builder
 
 # A spreadsheet runs a cell that starts with one of these, unless it is a number.
 _FORMULA = r"\s*[=+\-@]|[\t\r]"
+_VALUES_AT_ONCE = 2**17
 
 
-def predict(folder: str | Path, rows: Any, *, site: str | None = None) -> pd.DataFrame:
-    """A `prediction` for each row, and for a classifier a `probability_LABEL` for each label.
+def predict(
+    folder: str | Path, rows: Any, *, site: str | None = None, model: str | Builder | None = None
+) -> pd.DataFrame:
+    """The rows, each with a `prediction` and, from a classifier, a `probability_LABEL` a label.
 
     `folder` is a run's, or one of its models'. `rows` is a path, as in data.path, or a table.
+    `model` takes the place of the run's model.name, if that has moved or came from Python.
     """
     place = _model_folder(Path(folder), site)
-    card = _card(place / CARD)
-    if not card.get("language"):
-        raise ConfigError(f"{place} holds no language model, and only those can predict so far.")
-    from sealfed.language import prediction
+    card, schema = _card(place / CARD)
+    if not schema.features:
+        raise ConfigError(
+            "This run's data came from Python, so it has no columns to read. "
+            "Load its model.safetensors into your model, and call that."
+        )
+    config = DataConfig(**schema.reading)
+    table = _table(rows, schema, config)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        if schema.language:
+            from sealfed.language import prediction
 
-    return prediction.predict(place, card, str(rows) if isinstance(rows, Path) else rows)
+            found = prediction.predict(
+                place, schema, table, model if isinstance(model, str) else None
+            )
+        else:
+            network = _network(place, model or card["model"], schema)
+            found = _outputs(network, card["scaling"], schema, table, config)
+    plain = [name for name in table if all(map(_is_plain, table[name].dropna().head(1)))]
+    shown = table[plain].rename(columns=lambda name: f"input_{name}" if name in found else name)
+    result = pd.concat([shown.reset_index(drop=True), found], axis=1)
+    return result.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else result
 
 
 def to_csv(table: pd.DataFrame) -> str:
     """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
     safe = table.copy()
     for name in table.select_dtypes(exclude=["number", "bool"]):
-        text = table[name].astype(str)
-        risky = text.str.match(_FORMULA) & pd.to_numeric(text, errors="coerce").isna()
-        safe[name] = text.mask(risky, "'" + text)
-    return str(safe.to_csv(index=False, lineterminator="\n", float_format="%.7g"))
+        safe[name] = _inert(table[name].astype(str))
+    header = _inert(table.columns.to_series()).tolist()
+    return str(safe.to_csv(index=False, header=header, lineterminator="\n"))
+
+
+def _inert(text: pd.Series) -> pd.Series:
+    risky = text.str.match(_FORMULA) & ~text.str.fullmatch(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
+    # A lone carriage return is not quoted, and would start a new row.
+    return text.mask(risky, "'" + text).str.replace(r"\r\n?", "\n", regex=True)
+
+
+def _is_plain(cell: object) -> bool:
+    return pd.api.types.is_scalar(cell) and not isinstance(cell, bytes)
+
+
+def _table(rows: Any, schema: Schema, config: DataConfig) -> pd.DataFrame:
+    features = schema.features or []
+    if isinstance(rows, str | Path):
+        table = sources.read(
+            str(rows), Reading(config, features, bool(schema.language)), "test"
+        ).rows
+    else:
+        table = sources.joined({"The table": sources.from_python(rows)}, features)
+    if schema.kind == "image" and features[0] not in table:
+        table = table.rename(columns={"image": features[0]})
+    sources.require(table, features)
+    return table
+
+
+def _network(place: Path, source: str | Builder | None, schema: Schema) -> nn.Module:
+    if source is None:
+        raise ConfigError(
+            "This run's model came from Python. Give it again, with --model or model=."
+        )
+    network = models.build(models.resolve(source), schema)
+    try:
+        network.load_state_dict(safetensors.torch.load_file(place / "model.safetensors"))
+    except (RuntimeError, SafetensorError) as error:
+        raise DataError(
+            f"The weights in {place} cannot be loaded into the model. {error}"
+        ) from None
+    return network.eval().to(training.device("auto"))
+
+
+def _outputs(
+    network: nn.Module, moments: Any, schema: Schema, table: pd.DataFrame, config: DataConfig
+) -> pd.DataFrame:
+    inputs = files.inputs_for(schema, table, config).encoded(schema, warn=True)
+    scale = {name: torch.tensor(values) for name, values in (moments or {}).items()}
+    weight, parts = next(network.parameters()), []
+    for rows in torch.arange(len(table)).split(max(1, _VALUES_AT_ONCE // math.prod(schema.shape))):
+        batch = scaling.standardise(scale, inputs(rows)) if scale else inputs(rows)
+        parts.append(
+            network(batch.to(weight if batch.is_floating_point() else weight.device)).cpu()
+        )
+    if schema.target:
+        return outputs.quantities(torch.cat(parts), *schema.target)
+    return outputs.classes(torch.cat(parts), schema.labels or [])
 
 
 def _model_folder(folder: Path, site: str | None) -> Path:
@@ -56,12 +140,11 @@ def _model_folder(folder: Path, site: str | None) -> Path:
     raise ConfigError(f'The run has no site "{site}".{suggestion(site, sites)}')
 
 
-def _card(file: Path) -> dict[str, Any]:
+def _card(file: Path) -> tuple[dict[str, Any], Schema]:
     try:
         card = dict(json.loads(file.read_text(encoding="utf-8")))
-        version = card["format"]
+        if card["format"] in range(1, FORMAT + 1):
+            return card, Schema.parse(card)
     except (KeyError, TypeError, ValueError):
         raise DataError(f"{file} is damaged.") from None
-    if version not in range(1, FORMAT + 1):
-        raise DataError(f"{file} is in format {version}, which needs a later sealfed.")
-    return card
+    raise DataError(f"{file} is in format {card['format']}, which needs a later sealfed.")

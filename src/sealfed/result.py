@@ -9,7 +9,7 @@ from torch import nn
 
 from sealfed.config import Config
 from sealfed.data import scaling
-from sealfed.data.examples import Schema
+from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError
 from sealfed.rounds import models
 from sealfed.state import State, Tensors

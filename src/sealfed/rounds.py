@@ -1,5 +1,6 @@
-"""What a site does in each stage of a run: scale its inputs, follow the method, take scores."""
+"""What a site does in each stage of a run: agree on the data, follow the method, take scores."""
 
+import json
 import logging
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
@@ -7,19 +8,20 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 
 from sealfed import seeds
 from sealfed.clock import Clock
-from sealfed.config import Config
-from sealfed.data import scaling
-from sealfed.data.examples import SiteData
+from sealfed.data import agreeing, scaling
+from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError
-from sealfed.methods.base import Learner, Method, Round, Steps
+from sealfed.methods.base import Learner, Round, Steps
 from sealfed.protection.base import Reveal, Share, Tally
 from sealfed.site import Play
 from sealfed.state import State, Tensors
-from sealfed.training import Sums, Trainer
+from sealfed.study import Draft, Study
+from sealfed.training import Sums
 from sealfed.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -28,77 +30,63 @@ log = logging.getLogger(__name__)
 @dataclass
 class Rounds:
     name: str
-    config: Config
-    method: Method
-    data: SiteData
-    trainer: Trainer
+    draft: Draft
     clock: Clock
     secret: Callable[[str], bytes]
-    rank: int | None = None
     own_scores: dict[str, Any] = field(default_factory=dict)
     federation_scores: dict[str, Any] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)
 
     def play(self, stage: str, number: int, state: State) -> Play:
         self.own_scores, self.federation_scores = {}, {}
-        if stage == "open" and self.data.raw:
-            totals, _ = yield Tally(scaling.moments(self.data.train))
-            state = replace(state, scaling=scaling.from_moments(totals))
-        if stage == "open" and self.config.model.pretrained:
-            yield from self._score({"base": state.shared | state.personal}, state, final=True)
+        if stage == "open":
+            state = replace(
+                state, schema=(yield from self.draft.holdings.agree(self.name)).to_json()
+            )
+        # A site that joins late gets the schema and the shared tensors by relay.
+        study = self.draft.study or self.draft.settle(Schema.parse(json.loads(state.schema)))
+        start, data = study.start, study.sites[self.name]
+        state = replace(
+            state, shared=state.shared or start.shared, personal=state.personal or start.personal
+        )
+        if stage == "open":
+            if study.schema.scaled:
+                state = replace(state, scaling=(yield from scaling.agree(data.train, study.schema)))
+            if study.config.model.pretrained:
+                yield from self._score(study, {"base": state.shared | state.personal}, state, True)
+            return state
 
         # Copies, so that a method which works in place cannot spoil the last whole round.
         site = Learner(
             self.name,
             number,
             state.rounds_trained,
-            self.config,
+            study.config,
             _copied(state.shared),
             _copied(state.personal),
-            scaling.applied(state.scaling, self.data.train),
-            self.trainer,
+            scaling.applied(state.scaling, data.train),
+            study.trainer,
             self.clock,
             self.secret,
-            self.rank,
+            study.ranks.get(self.name),
         )
-        method = self.method
-        if steps := {"open": method.begin, "train": method.round, "close": method.finish}[stage]:
-            yield from self._follow(steps, site)
+        method = self.draft.method
+        if steps := method.round if stage == "train" else method.finish:
+            yield from _follow(steps, site)
             state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
         self.figures = site.figures
-        if stage != "open":
-            yield from self._score(models(state, self.trainer.weights), state, stage == "close")
+        yield from self._score(study, models(state, study.trainer.weights), state, stage == "close")
         return replace(state, rounds_trained=state.rounds_trained + (stage == "train"))
 
-    def _follow(self, steps: Steps, site: Learner) -> Round:
-        """Seeding each step keeps a site's luck apart from other sites, retries and restarts."""
-        seed = partial(seeds.derive, self.config.seed, self.name, site.round)
-        self.trainer.seed(seed(0))
-        requests, answer = steps(site), None
-        if not isinstance(requests, Generator):
-            return
-        for step in count(1):
-            try:
-                request = requests.send(answer)
-            except StopIteration:
-                return
-            if not isinstance(request, Share | Reveal):
-                raise ConfigError(
-                    f"The method yielded a {type(request).__name__}. "
-                    "Write `yield share(...)` or `yield from site.average(...)`."
-                )
-            answer, site.present = yield request
-            self.trainer.seed(seed(step))
-
     def _score(
-        self, kinds: dict[str, Tensors | None], state: State, final: bool
+        self, study: Study, kinds: dict[str, Tensors | None], state: State, final: bool
     ) -> Generator[Tally, Any, None]:
         """Even the federation's scores stay here: an exact accuracy gives away its denominator."""
-        most = None if final else self.config.eval.rows
+        most = None if final else study.config.eval.rows
         if most == 0:
             self.federation_scores = dict.fromkeys(kinds)
             return
-        test, trainer = scaling.applied(state.scaling, self.data.test), self.trainer
+        test, trainer = scaling.applied(state.scaling, study.sites[self.name].test), study.trainer
         own: dict[str, Sums] = {}
         for kind, model in kinds.items():
             scored = next((own[other] for other in own if _alike(kinds[other], model)), None)
@@ -107,21 +95,37 @@ class Rounds:
         self.own_scores = {kind: trainer.report(sums) for kind, sums in own.items()}
         if any(sums["diverged"] for sums in own.values()):
             log.warning("%s has a test loss that is not finite. Check its test data.", self.name)
-        numbers, _ = yield Tally([number for sums in own.values() for number in sums.values()])
-        totals = iter(numbers)
+        parts = [np.asarray(part) for sums in own.values() for part in sums.values()]
+        flat = yield from agreeing.total(np.concatenate([part.reshape(-1) for part in parts]))
+        runs = np.split(flat, np.cumsum([part.size for part in parts[:-1]]))
+        totals = (
+            r.reshape(p.shape) if p.ndim else float(r[0]) for r, p in zip(runs, parts, strict=True)
+        )
         self.federation_scores = {
             kind: trainer.report({name: next(totals) for name in sums})
             for kind, sums in own.items()
         }
 
 
-def first_state(method: Method, config: Config, weights: Weights) -> State:
-    private = method.private(config.method, weights) if method.private else ()
-    initial = weights.read()
-    return State(
-        shared={name: tensor for name, tensor in initial.items() if name not in private},
-        personal={name: tensor for name, tensor in initial.items() if name in private},
-    )
+def _follow(steps: Steps, site: Learner) -> Round:
+    """Seeding each step keeps a site's luck apart from other sites, retries and restarts."""
+    seed = partial(seeds.derive, site.config.seed, site.name, site.round)
+    site.trainer.seed(seed(0))
+    requests, answer = steps(site), None
+    if not isinstance(requests, Generator):
+        return
+    for step in count(1):
+        try:
+            request = requests.send(answer)
+        except StopIteration:
+            return
+        if not isinstance(request, Share | Reveal):
+            raise ConfigError(
+                f"The method yielded a {type(request).__name__}. "
+                "Write `yield share(...)` or `yield from site.average(...)`."
+            )
+        answer, site.present = yield request
+        site.trainer.seed(seed(step))
 
 
 def models(state: State, weights: Weights) -> dict[str, Tensors | None]:

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,8 @@ from sealfed.result import Result
 from sealfed.rounds import Rounds
 from sealfed.selective import steps
 from sealfed.site import Site
-from sealfed.study import Study, prepare
+from sealfed.state import State
+from sealfed.study import Draft, Study, prepare
 from sealfed.supervised import Loss
 from sealfed.traffic import Traffic
 
@@ -56,67 +59,83 @@ def run(
     cudnn = torch.backends.cudnn
     repeatable = cudnn.flags(cudnn.enabled, deterministic=True, allow_tf32=cudnn.allow_tf32)
     with torch.random.fork_rng(range(torch.cuda.device_count())), repeatable, torch.enable_grad():
-        study = prepare(config, model, sites, loss, method)
-        return Simulation(study, folder, record).run(started, on_round)
+        draft = prepare(config, model, sites, loss, method)
+        return Simulation(draft, folder, record).run(started, on_round)
 
 
 class Simulation:
-    def __init__(self, study: Study, folder: RunFolder | None = None, record: bool = False) -> None:
-        config, key, self._clock = study.config, SecretKey.generate(), Clock()
+    def __init__(self, draft: Draft, folder: RunFolder | None = None, record: bool = False) -> None:
+        config, key, self._clock = draft.config, SecretKey.generate(), Clock()
         protection, adders = provide(config.protection, key)
         adders = {**adders, **steps.for_method(config)}
-        self._study, self._folder = study, folder
-        common = study.trainer, self._clock, key.derive
-        self._work = {
-            name: Rounds(name, config, study.method, data, *common, study.ranks.get(name))
-            for name, data in sorted(study.sites.items())
-        }
+        self._draft, self._folder = draft, folder
+        names = sorted(draft.holdings.names)
+        self._work = {name: Rounds(name, draft, self._clock, key.derive) for name in names}
         self.sites = {
-            name: Site(name, config, key, protection, work, study.start, self._clock)
+            name: Site(name, config, key, protection, work, State({}), self._clock)
             for name, work in self._work.items()
         }
         self._traffic = Traffic(self.deliver, folder.record if folder and record else None)
-        self._server = Coordinator(config, list(self.sites), adders, self._traffic, self._clock)
+        self._server = Coordinator(config, names, adders, self._traffic, self._clock)
+        self._base: dict[str, Any] = {}
 
     def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         """A site answers only when the server is ready for it, so one upload exists at a time."""
-        return ((name, self.sites[name].handle(message)) for name in names)
+        for name in names:
+            site = self.sites[name]
+            reply = site.handle(message)
+            if site.failure and site.opening:
+                raise site.failure
+            yield name, reply
+
+    @cached_property
+    def study(self) -> Study:
+        """Plays the opening round, in which the sites settle it."""
+        with self._reasons():
+            self._base = self._scores(self._server.open())
+        assert self._draft.study is not None
+        return self._draft.study
 
     def run(self, started: float, on_round: OnRound | None = None) -> Result:
-        study, folder = self._study, self._folder
+        study, folder = self.study, self._folder
         path = folder.path if folder else None
         result = Result(study.config, study.schema, path, study.trainer.weights, {})
         if folder:
-            folder.begin(study)
+            folder.begin(study, self._draft.from_python)
         try:
-            scores = self._scores(self._server.open())
-            for number in range(1, study.config.rounds + 1):
-                result.rounds.append(self._train(number))
-                if folder:
-                    folder.add_round(result.rounds[-1])
-                if on_round:
-                    on_round(result.rounds[-1])
-            closing = self._server.close()
-            scores |= self._scores(closing)
+            with self._reasons():
+                for number in range(1, study.config.rounds + 1):
+                    result.rounds.append(self._train(number))
+                    if folder:
+                        folder.add_round(result.rounds[-1])
+                    if on_round:
+                        on_round(result.rounds[-1])
+                closing = self._server.close()
             result.site_scores = {name: work.own_scores for name, work in self._work.items()}
-        except FederationError as error:
-            # A real server never learns why a site sat out. Here the reader owns the sites too.
-            for name, site in self.sites.items():
-                if site.failure:
-                    reason = f"{error}\nAt {name}: {explain(site.failure)}"
-                    raise FederationError(reason) from site.failure
-            raise
         finally:
             # A run that stops early keeps the models of its last whole round.
             result.states = {name: site.state for name, site in self.sites.items()}
             if folder and result.rounds:
                 folder.save_models(result)
 
+        scores = self._base | self._scores(closing)
         self._examine(result, scores)
         result.summary = self._summary(result, closing, time.perf_counter() - started) | scores
         if folder:
             folder.finish(result.summary)
         return result
+
+    @contextmanager
+    def _reasons(self) -> Iterator[None]:
+        """A real server never learns why a site sat out. Here the reader owns the sites too."""
+        try:
+            yield
+        except FederationError as error:
+            for name, site in self.sites.items():
+                if site.failure:
+                    reason = f"{error}\nAt {name}: {explain(site.failure)}"
+                    raise FederationError(reason) from site.failure
+            raise
 
     def _train(self, number: int) -> dict[str, Any]:
         started = time.perf_counter()
@@ -137,7 +156,7 @@ class Simulation:
 
     def _examine(self, result: Result, scores: dict[str, Any]) -> None:
         """Public data needs no federation, so each model is scored on it once."""
-        exam, start = self._study.exam, self._study.start
+        exam, start = self.study.exam, self.study.start
         for kind, model in {
             "base": start.shared | start.personal,
             "global": result.tensors(),
@@ -151,7 +170,7 @@ class Simulation:
         clear = max(site.clear_values for site in self.sites.values())
         return {
             "format": FORMAT,
-            "method": "custom" if "method" in self._study.from_python else config.method.name,
+            "method": "custom" if "method" in self._draft.from_python else config.method.name,
             "protection": config.protection.name,
             "sites": len(self.sites),
             "rounds": config.rounds,
@@ -165,7 +184,8 @@ class Simulation:
             "absences": sum(len(line["absent"]) for line in result.rounds),
             "unscored": closing.absent,
             "seconds": {"total": seconds, **self._clock.seconds},
-            "ranks": self._study.ranks or None,
+            "data": self.study.account(self._draft.holdings.left_out),
+            "ranks": self.study.ranks or None,
             "figures": result.rounds[-1]["figures"],
             "base": None,
         }

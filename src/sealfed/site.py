@@ -42,6 +42,7 @@ class Site:
     ) -> None:
         self.name, self.state = name, state
         self.failure: Exception | None = None
+        self.opening = False  # A failure then is in the site's data or settings, and will not pass.
         self.shared_values = self.clear_values = 0
         self._config, self._key, self._protection = config, key, protection
         self._work, self._clock = work, clock
@@ -57,18 +58,19 @@ class Site:
             return self._answer(message, data)
         except Exception as error:
             self._round, self.failure = None, error
-            log.warning("%s sits this round out. %s", self.name, explain(error))
+            if not self.opening:
+                log.warning("%s sits this round out. %s", self.name, explain(error))
             return wire.pack("out", {"topic": topic})
 
     def _answer(self, message: wire.Message, data: bytes) -> bytes:
         if message.kind == "total":
             return self._resume(message, data)
         self._round = self.failure = None
+        self.opening = message.kind == "round" and message.field("stage", str) == "open"
         if message.kind == "state":
             self.state = self.state.caught_up(self._key, message)
             return wire.pack("done", {"topic": message.id})
-        opening = message.kind == "round" and message.field("stage", str) == "open"
-        if not opening and message.field("digest", str) != self.state.digest(self._key):
+        if not self.opening and message.field("digest", str) != self.state.digest(self._key):
             raise MessageError("It does not hold the current global state, and will catch up.")
         if message.kind == "fetch":
             return self.state.seal(self._key, message.id)

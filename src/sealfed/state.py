@@ -30,6 +30,7 @@ class State:
     digits: dict[str, int] = field(default_factory=dict)
     round: int = 0
     rounds_trained: int = 0
+    schema: str = ""  # As JSON, once the sites have agreed on it.
 
     def digest(self, key: SecretKey) -> str:
         """Lets the server see which sites agree. Without the key it cannot test a guess."""
@@ -60,17 +61,18 @@ class State:
         except (InvalidTag, ValueError):
             raise MessageError("The relayed state was altered, or has another key.") from None
         counters, stored = map(bytes, wire.unpack(content, "common-state").parts)
-        number, digits = json.loads(counters)
+        number, digits, *schema = json.loads(counters)
         groups: dict[str, Tensors] = {"shared": {}, "scaling": {}}
         for path, tensor in safetensors.torch.load(stored).items():
             group, _, name = path.partition("/")
             groups[group][name] = tensor
-        return replace(
-            self, shared=groups["shared"], scaling=groups["scaling"], digits=digits, round=number
-        )
+        common = {"digits": digits, "round": number, "schema": "".join(schema)}
+        return replace(self, shared=groups["shared"], scaling=groups["scaling"], **common)
 
     def _counters(self) -> bytes:
-        return json.dumps([self.round, self.digits], sort_keys=True).encode()
+        return json.dumps(
+            [self.round, self.digits, *filter(None, [self.schema])], sort_keys=True
+        ).encode()
 
     def _common(self) -> Tensors:
         groups = {"shared": self.shared, "scaling": self.scaling}

@@ -1,21 +1,48 @@
-"""Everything that a run needs, loaded and checked before any training."""
+"""Everything that a run needs: its data as read, and then the model that the sites agree on."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 
 from sealfed import methods, models, seeds
-from sealfed.config import Config
+from sealfed.config import TEXT_MODELS, Config
 from sealfed.data import examples, scaling
-from sealfed.data.examples import Schema, SiteData
-from sealfed.errors import ConfigError, explain
+from sealfed.data.agreeing import Asking
+from sealfed.data.examples import SiteData
+from sealfed.data.schema import Schema
+from sealfed.errors import ConfigError, DataError, explain
 from sealfed.methods.base import Method
-from sealfed.rounds import first_state
 from sealfed.state import State, Tensors
 from sealfed.supervised import Loss, Supervised
 from sealfed.training import Scores, Trainer
+
+_TEXT_TRAINING = {"optimizer": "adamw", "lr": 0.003}  # An LSTM learns next to nothing by SGD.
+
+
+class Holdings(Protocol):
+    """The rows of the sites in this process."""
+
+    names: list[str]
+    left_out: Counter[str]
+
+    def agree(self, name: str) -> Asking[Schema]:
+        """One site's part in finding what all sites' models take and give."""
+
+    def described(self, schema: Schema) -> Schema: ...
+
+    def examples(self, schema: Schema) -> dict[str, SiteData]: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    trainer: Trainer
+    ranks: dict[str, int] = field(default_factory=dict)  # Of each site's adapter.
+    exam: Callable[[Tensors], Scores] | None = None  # Scores a model on public data.
 
 
 @dataclass(frozen=True)
@@ -24,11 +51,51 @@ class Study:
     sites: dict[str, SiteData]
     schema: Schema
     trainer: Trainer
-    method: Method
     start: State
-    from_python: list[str]  # The parts that config.toml cannot describe.
-    ranks: dict[str, int] = field(default_factory=dict)  # Of each site's adapter.
-    exam: Callable[[Tensors], Scores] | None = None  # Scores a model on public data.
+    ranks: dict[str, int]
+    exam: Callable[[Tensors], Scores] | None
+
+    def account(self, left_out: Counter[str]) -> dict[str, Any]:
+        """What became of the rows and the columns."""
+        schema = self.schema
+        used = {feature.name: str(feature) for feature in schema.columns}
+        whole = f"image of {'×'.join(map(str, schema.shape))}" if schema.kind == "image" else "text"
+        return {
+            "label": schema.label,
+            "classes": None if schema.target else schema.classes,
+            "used": used or dict.fromkeys(schema.features or (), whole),
+            "unused": schema.unused,
+            "train": sum(len(site.train) for site in self.sites.values()),
+            "test": sum(len(site.test) for site in self.sites.values()),
+            "left_out": dict(+left_out),
+        }
+
+
+@dataclass
+class Draft:
+    """A study until its sites have agreed on the labels and the inputs, which shape the model."""
+
+    config: Config
+    holdings: Holdings
+    method: Method
+    equip: Callable[[Schema], Setup]
+    from_python: list[str] = field(default_factory=list)  # What config.toml cannot describe.
+    study: Study | None = None
+
+    def settle(self, agreed: Schema) -> Study:
+        """Built and checked once, for all the sites in this process."""
+        if self.study is None:
+            schema = self.holdings.described(agreed)
+            data = self.holdings.examples(schema)
+            torch.manual_seed(seeds.derive(self.config.seed, "model"))
+            setup = self.equip(schema)
+            for name, site in data.items():
+                _rehearse(setup.trainer, name, site, schema)
+            start = _first_state(self.method, setup)
+            self.study = Study(
+                setup.config, data, schema, setup.trainer, start, setup.ranks, setup.exam
+            )
+        return self.study
 
 
 def prepare(
@@ -37,57 +104,73 @@ def prepare(
     sites: Mapping[str, Any] | None = None,
     loss: Loss | None = None,
     method: methods.MethodSource | None = None,
-) -> Study:
+) -> Draft:
     given = {"model": model, "sites": sites, "loss": loss, "method": method}
-    from_python = [part for part, value in given.items() if value is not None]
     chosen = methods.resolve(method or config.method.name)
-    ranks: dict[str, int] = {}
-    exam = None
-    if not config.model.pretrained:
-        config, data, schema, trainer = _ordinary(config, model, sites, loss)
-    elif model is None and loss is None:
+    holdings: Holdings
+    equip: Callable[[Schema], Setup]
+    if config.model.pretrained:
+        if model is not None or loss is not None:
+            raise ConfigError(
+                f'model.name is "{config.model.name}", a language model, so it takes no model= or '
+                "loss=. To tune your own, save it with its tokenizer and name that folder."
+            )
         from sealfed.language import setup  # transformers is slow to import.
 
-        data, schema, trainer, ranks, exam = setup.prepare(config, sites)
+        holdings, equip = setup.prepare(config, sites)
     else:
-        raise ConfigError(
-            f'model.name is "{config.model.name}", a language model, so it takes no model= or '
-            "loss=. To tune your own, save it with its tokenizer and name that folder."
-        )
-    for site in data.items():
-        _rehearse(trainer, *site)
-    start = first_state(chosen, config, trainer.weights)
-    return Study(config, data, schema, trainer, chosen, start, from_python, ranks, exam)
+        source = config.model.name if model is None else model
+        builder = None if source is None else models.resolve(source)
+        if model is not None:
+            config = _with(config, "model", name=None)
+        if sites is None:
+            from sealfed.data import files  # pandas is slow to import, and only files need it.
+
+            holdings = files.Files(config)
+        else:
+            holdings = examples.Given(sites, not builder or models.takes(builder, "classes"))
+        equip = partial(_ordinary, config, builder, loss)
+    examples.check_sites(holdings.names, config.min_sites)
+    from_python = [part for part, value in given.items() if value is not None]
+    return Draft(config, holdings, chosen, equip, from_python)
 
 
 def _ordinary(
-    config: Config, model: models.Builder | None, sites: Mapping[str, Any] | None, loss: Loss | None
-) -> tuple[Config, dict[str, SiteData], Schema, Trainer]:
-    source = config.model.name if model is None else model
-    builder = None if source is None else models.resolve(source)
-
-    if sites is None:
-        from sealfed.data import files  # pandas is slow to import, and only files need it.
-
-        data, schema = files.load(config.data, config.seed)
-    else:
-        data, schema = examples.from_python(sites, not builder or models.takes(builder, "classes"))
-    examples.check_sites(data, config.min_sites)
-
-    name = config.model.name if model is None else None
+    config: Config, builder: models.Builder | None, loss: Loss | None, schema: Schema
+) -> Setup:
     if builder is None:
-        name = models.default_name(schema.shape)
-        builder = models.BUILT_IN[name]
-    config = config.model_copy(update={"model": config.model.model_copy(update={"name": name})})
-    torch.manual_seed(seeds.derive(config.seed, "model"))
-    built = models.build(builder, schema.shape, schema.classes)
-    return config, data, schema, Supervised(built, config.train, loss)
+        name = models.default_name(schema)
+        config, builder = _with(config, "model", name=name), models.BUILT_IN[name]
+    if config.model.name in TEXT_MODELS and "optimizer" not in config.train.model_fields_set:
+        chosen = config.train.model_dump(include={"lr"} & config.train.model_fields_set)
+        config = (
+            config if chosen or config.train.momentum else _with(config, "train", **_TEXT_TRAINING)
+        )
+    return Setup(config, Supervised(models.build(builder, schema), config.train, loss, schema))
 
 
-def _rehearse(trainer: Trainer, name: str, site: SiteData) -> None:
+def _with(config: Config, section: str, **changes: Any) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=changes)})
+
+
+def _first_state(method: Method, setup: Setup) -> State:
+    weights = setup.trainer.weights
+    private = method.private(setup.config.method, weights) if method.private else ()
+    initial = weights.read()
+    return State(
+        shared={name: tensor for name, tensor in initial.items() if name not in private},
+        personal={name: tensor for name, tensor in initial.items() if name in private},
+    )
+
+
+def _rehearse(trainer: Trainer, name: str, site: SiteData, schema: Schema) -> None:
+    if not len(site.train):
+        raise DataError(f'Site "{name}" has no training examples.')
     for part in filter(len, (site.train, site.test)):
         try:
-            trainer.rehearse(scaling.applied(scaling.NEUTRAL if site.raw else {}, part))
+            trainer.rehearse(scaling.applied(scaling.NEUTRAL if schema.scaled else {}, part))
+        except DataError:
+            raise
         except Exception as error:
             raise ConfigError(
                 f'The model and the loss do not fit the data of site "{name}". {explain(error)}'

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from sealfed import training
+from sealfed import metrics, training
 from sealfed.config import TrainConfig
 from sealfed.data.examples import Examples
+from sealfed.data.schema import Schema
+from sealfed.errors import ConfigError
 from sealfed.training import Scores, Sums, Trainer
 from sealfed.weights import Weights
 
@@ -18,39 +20,75 @@ _SCORING_BATCH = 128
 
 
 class Supervised(Trainer):
-    def __init__(self, model: nn.Module, config: TrainConfig, loss: Loss | None) -> None:
-        super().__init__(Weights(model.to(training.device(config.device))), config)
-        self._loss: Loss = loss or nn.functional.cross_entropy
+    def __init__(
+        self, model: nn.Module, config: TrainConfig, loss: Loss | None, schema: Schema
+    ) -> None:
+        super().__init__(Weights(model.to(training.device(config.device))), config, schema)
+        if loss and config.class_weights:
+            raise ConfigError(
+                "train.class_weights is for the built-in loss. Weigh classes in yours."
+            )
+        self._target = schema.target
+        self._loss: Loss = loss or (
+            _squared_error if schema.target else nn.functional.cross_entropy
+        )
         if isinstance(loss, nn.Module):
             loss.to(self.device)
         self._dtype = next(iter(self.weights.parameters.values())).dtype
+        self._classes = 0  # As the rehearsal finds, so that a site with no test rows knows it too.
+
+    @torch.no_grad()
+    def rehearse(self, examples: Examples) -> None:
+        self.model.eval()
+        inputs, targets = self._place(examples, examples.trial_rows())
+        outputs = self.model(inputs)
+        float(self._loss(outputs, targets))
+        self._classes = outputs.shape[1] if _are_class_scores(outputs, targets) else 0
 
     def losses(self, examples: Examples, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         for part in self._split(rows, self._config.micro_batch_size or len(rows)):
             inputs, targets = self._place(examples, part)
-            loss = self._loss(self.model(inputs), targets)
-            yield loss if len(part) == len(rows) else loss * (len(part) / len(rows))
+            outputs = self.model(inputs)
+            if self.class_weights is not None:
+                yield self.class_loss(outputs, targets) / len(rows)
+            else:
+                loss = self._loss(outputs, targets)
+                yield loss if len(part) == len(rows) else loss * (len(part) / len(rows))
 
     def _sums(self, examples: Examples, rows: torch.Tensor, final: bool) -> Sums:
-        sums = {"count": len(rows), "loss": 0.0, "classified": 0, "correct": 0}
+        loss, found, wanted = 0.0, [torch.empty(0, self._classes or 1)], []
         size = self._config.micro_batch_size or max(_SCORING_BATCH, self._config.batch_size)
         for part in filter(len, rows.split(size)):
             inputs, targets = self._place(examples, part)
             outputs = self.model(inputs)
-            sums["loss"] += float(self._loss(outputs, targets)) * len(part)
-            if _are_class_scores(outputs, targets):
-                sums["classified"] += len(part)
-                sums["correct"] += int((outputs.argmax(1) == targets).sum())
+            loss += float(self._loss(outputs, targets)) * len(part)
+            if self._classes or self._target:
+                found.append(outputs.reshape(len(part), -1).cpu())
+                wanted.append(targets.cpu())
+        sums: Sums = {"count": len(rows), "loss": loss}
+        if self._target:
+            return sums | metrics.error_sums(torch.cat(found), torch.cat([found[0], *wanted]))
+        if self._classes:
+            return sums | metrics.class_sums(
+                torch.cat(found), torch.cat([rows[:0], *wanted]), final
+            )
         return sums
 
-    def _scores(self, sums: Mapping[str, float], loss: float | None) -> Scores:
-        return {"accuracy": sums["correct"] / sums["classified"] if sums["classified"] else None}
+    def _scores(self, sums: Mapping[str, Any], loss: float | None) -> Scores:
+        if self._target:
+            return metrics.error_scores(sums, self._target[1])
+        return metrics.class_scores(sums)
 
     def _place(self, examples: Examples, rows: torch.Tensor) -> list[torch.Tensor]:
         return [
             tensor.to(self.device, self._dtype if tensor.is_floating_point() else tensor.dtype)
             for tensor in examples.batch(rows)
         ]
+
+
+def _squared_error(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Huber's form of it, since plain SGD diverges on the outliers that real tables have."""
+    return nn.functional.huber_loss(outputs.reshape(targets.shape), targets)
 
 
 def _are_class_scores(outputs: Any, targets: torch.Tensor) -> bool:

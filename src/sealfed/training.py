@@ -10,12 +10,17 @@ from torch import nn
 
 from sealfed.config import TrainConfig
 from sealfed.data.examples import Examples
+from sealfed.data.places import listed, loosely
+from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError
 from sealfed.state import Tensors
 from sealfed.weights import Weights
 
-Sums = dict[str, float]
-"""Sums over test examples, which add up across sites. Each has "loss" and its "count"."""
+Sums = dict[str, Any]
+"""Numbers or arrays, summed over test examples, which add up across sites.
+
+Each has a "loss" and its "count".
+"""
 
 Scores = dict[str, float | None]
 
@@ -23,10 +28,12 @@ Scores = dict[str, float | None]
 class Trainer(ABC):
     """The loop. A subclass says what the loss and the scores are."""
 
-    def __init__(self, weights: Weights, config: TrainConfig) -> None:
+    def __init__(self, weights: Weights, config: TrainConfig, schema: Schema) -> None:
         self.weights, self.model = weights, weights.model
         self.device = next(iter(weights.parameters.values())).device
         self._config = config
+        chosen = _class_weights(config, schema)
+        self.class_weights = None if chosen is None else torch.tensor(chosen, device=self.device)
         self._normalises = any(
             isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.model.modules()
         )
@@ -40,8 +47,13 @@ class Trainer(ABC):
         """The same names, whatever the rows and with none."""
 
     @abstractmethod
-    def _scores(self, sums: Mapping[str, float], loss: float | None) -> Scores:
+    def _scores(self, sums: Mapping[str, Any], loss: float | None) -> Scores:
         """Those beside the loss."""
+
+    def class_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """The weighted sum of cross-entropies, for training. Scores are never weighted."""
+        weights = None if self.class_weights is None else self.class_weights.to(logits)
+        return nn.functional.cross_entropy(logits, labels, weights, reduction="sum")
 
     def seed(self, seed: int) -> None:
         # torch.manual_seed also prepares each kind of accelerator, which takes milliseconds.
@@ -95,7 +107,7 @@ class Trainer(ABC):
         finite = abs(sums["loss"]) < torch.finfo(torch.float32).max
         return sums | {"loss": sums["loss"] if finite else 0.0, "diverged": not finite}
 
-    def report(self, sums: Mapping[str, float]) -> Scores | None:
+    def report(self, sums: Mapping[str, Any]) -> Scores | None:
         if not sums["count"]:
             return None
         loss = None if sums["diverged"] else sums["loss"] / sums["count"]
@@ -127,6 +139,24 @@ class Trainer(ABC):
         if self._normalises and len(batches[-1]) == 1:
             batches[-2:] = [torch.cat(batches[-2:])]
         return batches
+
+
+def _class_weights(config: TrainConfig, schema: Schema) -> list[float] | None:
+    """Scaled to a mean of 1 over the training rows, so that the learning rate keeps its meaning."""
+    if config.class_weights is None:
+        return None
+    if not (schema.labels and schema.counts):
+        raise ConfigError("train.class_weights needs classes, read from a table or from files.")
+    names, weights = list(map(loosely, schema.labels)), [1 / count for count in schema.counts]
+    if isinstance(config.class_weights, dict):
+        given = {loosely(name): weight for name, weight in config.class_weights.items()}
+        if odd := given.keys() - set(names):
+            raise ConfigError(
+                f"train.class_weights names {listed(odd)}. The labels are {listed(schema.labels)}."
+            )
+        weights = [given.get(name, 1.0) for name in names]
+    total = sum(weight * count for weight, count in zip(weights, schema.counts, strict=True))
+    return [weight * sum(schema.counts) / total for weight in weights]
 
 
 def device(name: str) -> torch.device:

@@ -1,7 +1,8 @@
 """A site's examples, as training reads them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,13 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from sealfed.ckks.lanes import MOST_SITES
+from sealfed.data.agreeing import Asking
+from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, DataError
 
 Batch = tuple[torch.Tensor, torch.Tensor]
+Inputs = Callable[[torch.Tensor], torch.Tensor]
+"""From row numbers to a batch."""
 
 
 class Examples(ABC):
@@ -63,23 +68,32 @@ class FromDataset(Examples):
         return inputs, _widened(targets)
 
 
+@dataclass
+class Selection(Examples):
+    """Some rows of a table that all of a process's sites draw on."""
+
+    inputs: Inputs
+    labels: torch.Tensor
+    rows: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, rows: torch.Tensor) -> Batch:
+        chosen = self.rows[rows]
+        return self.inputs(chosen), self.labels[chosen]
+
+    def trial_rows(self) -> torch.Tensor:
+        return InMemory(self.rows, self.targets()).trial_rows()
+
+    def targets(self) -> torch.Tensor:
+        return self.labels[self.rows]
+
+
 @dataclass(frozen=True)
 class SiteData:
     train: Examples
     test: Examples
-    raw: bool = False  # Read from files, and so still to be standardised.
-
-
-@dataclass(frozen=True)
-class Schema:
-    """What a model takes and gives. The names are None for data that came from Python."""
-
-    shape: tuple[int, ...]
-    classes: int | None
-    features: list[str] | None = None
-    label: str | None = None
-    labels: list[Any] | None = None
-    language: dict[str, Any] | None = None  # The settings that a language model predicts with.
 
 
 def check_sites(sites: Collection[str], min_sites: int) -> None:
@@ -95,10 +109,27 @@ def check_sites(sites: Collection[str], min_sites: int) -> None:
             raise DataError(f"A site's name must be text, not {name!r}.")
 
 
-def from_python(
+class Given:
+    """Each site is (train, test). Each of those is (inputs, targets) or a Dataset of such pairs."""
+
+    def __init__(self, sites: Mapping[str, Any], count_classes: bool) -> None:
+        self._sites, self.schema = _from_python(sites, count_classes)
+        self.names, self.left_out = list(self._sites), Counter[str]()
+
+    def agree(self, name: str) -> Asking[Schema]:
+        yield from ()
+        return self.schema
+
+    def described(self, schema: Schema) -> Schema:
+        return schema
+
+    def examples(self, schema: Schema) -> dict[str, SiteData]:
+        return self._sites
+
+
+def _from_python(
     sites: Mapping[str, Any], count_classes: bool
 ) -> tuple[dict[str, SiteData], Schema]:
-    """Each site is (train, test). Each of those is (inputs, targets) or a Dataset of such pairs."""
     found = {}
     for name, pair in sites.items():
         try:

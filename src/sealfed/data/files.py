@@ -1,29 +1,107 @@
-"""The sites of a simulation, from the files that a config names."""
+"""Sites whose examples are in files: a table, images or text, with a label."""
+
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import torch
 
-from sealfed import seeds
-from sealfed.config import DataConfig
-from sealfed.data import columns, sources, splits
-from sealfed.data.examples import InMemory, Schema, SiteData
+from sealfed.config import TEXT_MODELS, Config, DataConfig
+from sealfed.data import images, pool, sources
+from sealfed.data.agreeing import Asking
+from sealfed.data.examples import Selection, SiteData
+from sealfed.data.images import Images
+from sealfed.data.schema import Schema
+from sealfed.data.tables import Table
+from sealfed.data.targets import Targets
+from sealfed.data.words import Words
+from sealfed.errors import ConfigError, DataError
+
+# The settings that it takes to read new rows as the training rows were read.
+READING = {"columns", "rename", "label", "missing", "categories", "decimal", "encoding", "images"}
+UNSEEN_LABEL = "a label that no training row has"
+
+_CELEBA_SIZE, _SENT140_WORDS, _WORDS = 84, 25, 128
 
 
-def load(config: DataConfig, seed: int) -> tuple[dict[str, SiteData], Schema]:
-    named = [config.label_column, *([config.site] if config.site else [])]
-    table = sources.read(config.path, named, config.columns)
-    labels, classes = columns.labels(table[config.label_column])
-    owned = splits.by_site(table, labels.numpy(), config, seed)
+class Files:
+    def __init__(self, config: Config) -> None:
+        data, label = config.data, config.data.label_column
+        named = [*(data.features or ()), *(data.ignore or ()), *(data.categories or ())]
+        named += [
+            *(data.text or ()),
+            *(set(data.missing) - {"*"} if isinstance(data.missing, dict) else ()),
+        ]
+        tables = pool.read(data, [label, *named])
+        sources.require(tables[0].rows, [label, *named])
+        self.pool = pool.divide(tables, data, label, config.seed)
+        self.names, self.left_out = list(self.pool.sites), self.pool.left_out
+        table = self.pool.table
+        roles = {label, self.pool.owner or tables[0].owner, data.group, *(data.ignore or ())}
+        if clash := {label, *(data.ignore or ())}.intersection(data.features or ()):
+            raise ConfigError(
+                f'data.features names "{min(clash)}", which is the label or is ignored.'
+            )
+        self._offered = data.features or [name for name in table if name not in roles]
+        self._inputs = _inputs(table, self._offered, config)
+        self._targets = Targets(table[label], data)
+        self._reading = data.model_dump(include=READING, exclude_defaults=True)
 
-    # Only the rows of the sites that are kept are decoded.
-    kept = np.sort(np.concatenate(list(owned.values())))
-    inputs, features = columns.inputs(table.drop(columns=named).iloc[kept])
-    pool = InMemory(inputs, labels[kept])
-    sites = {}
-    for name, rows in owned.items():
-        positions = np.searchsorted(kept, rows)
-        parts = splits.hold_out(positions, config.test_share, seeds.derive(seed, "test", name))
-        train, test = (InMemory(*pool.batch(torch.from_numpy(part))) for part in parts)
-        sites[name] = SiteData(train, test, raw=True)
-    shape = tuple(inputs.shape[1:])
-    return sites, Schema(shape, len(classes), features, config.label_column, classes)
+    def agree(self, name: str) -> Asking[Schema]:
+        rows, _ = self.pool.sites[name]
+        inputs = yield from self._inputs.agree(rows)
+        label = yield from self._targets.agree(rows, tabular=inputs["kind"] == "table")
+        return Schema(**inputs, **label)
+
+    def described(self, schema: Schema) -> Schema:
+        """With what only this process knows: how its files are read, and their other columns."""
+        others = dict.fromkeys(self._offered, f"the input is the {schema.kind}")
+        unused = {name: why for name, why in others.items() if name not in (schema.features or ())}
+        return replace(schema, unused=unused | schema.unused, reading=self._reading)
+
+    def examples(self, schema: Schema) -> dict[str, SiteData]:
+        inputs, (targets, known) = self._inputs.encoded(schema), self._targets.encoded(schema)
+        self.left_out[UNSEEN_LABEL] = int(np.count_nonzero(~known))
+        return {
+            name: SiteData(
+                *(Selection(inputs, targets, torch.from_numpy(r[known[r]])) for r in parts)
+            )
+            for name, parts in self.pool.sites.items()
+        }
+
+
+def inputs_for(schema: Schema, table: pd.DataFrame, config: DataConfig) -> Table | Images | Words:
+    """New rows, as inputs of the kind that a model was trained on."""
+    names = schema.features or []
+    if schema.kind == "image":
+        return Images(table[names[0]], config.images, None)
+    if schema.kind == "text":
+        return Words(table[names[0]], schema.shape[0], schema.vocabulary or 0)
+    return Table(table, names, config)
+
+
+def _inputs(table: pd.DataFrame, names: list[str], config: Config) -> Table | Images | Words:
+    data, model = config.data, config.model.name
+    if not names:
+        raise DataError("The data has no column to learn from, beside the label and the site.")
+    usual = [name for name in names if name.lower() in ("text", "sentence")]
+    wants_text = model in TEXT_MODELS or (model is None and usual and not data.features)
+    if data.text or wants_text:
+        chosen = data.text or usual[:1] or names
+        if len(chosen) != 1:
+            raise ConfigError("This model reads one column of text. Name it in data.text.")
+        length = config.model.max_length or (_SENT140_WORDS if model == "leaf-sent140" else _WORDS)
+        return Words(table[chosen[0]], length, config.model.vocabulary)
+
+    def is_picture(name: str) -> bool:
+        return images.holds_images(
+            table[name], data.images, surely=name == "image" or len(names) == 1
+        )
+
+    pictures = list(filter(is_picture, names))
+    if len(pictures) > 1:
+        raise DataError(f"The columns {pictures} all hold images. Name one in data.features.")
+    if pictures:
+        size = data.image_size or ([_CELEBA_SIZE] if model == "leaf-celeba" else None)
+        return Images(table[pictures[0]], data.images, size)
+    return Table(table, names, data)

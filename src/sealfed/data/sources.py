@@ -1,192 +1,180 @@
 """From data.path to one table. Its index says where each row came from, for error messages."""
 
-import csv
 import glob
-import json
-import re
-import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from sealfed.config import DIGITS, suggestion
-from sealfed.errors import ConfigError, DataError
+from sealfed.data import layouts, sheets
+from sealfed.data.places import listed, loosely
+from sealfed.data.sheets import Reading
+from sealfed.errors import DataError
 
+LARGEST_FILE = 2**31  # Bytes, of any kind but Parquet.
+
+_EXCEL = (".xlsx", ".xlsm", ".xls", ".ods")
 # In a folder, the first of these groups that is present is the data, and the rest are notes.
-_SUFFIXES = ((".parquet", ".csv", ".tsv", ".jsonl"), (".json",), (".txt",))
-_KINDS = ", ".join(suffix for group in _SUFFIXES for suffix in group)
-_CSV_FORM = "A CSV file must be UTF-8, with commas between columns and their names on line 1."
+_SUFFIXES = ((".parquet", ".csv", ".tsv", ".jsonl", *_EXCEL), (".data", ".json"), (".txt",))
 
 
-def read(
-    path: str | None,
-    required: Collection[str],
-    names: list[str] | None = None,
-    *,
-    as_text: bool = False,
-    split: str = "train",
-) -> pd.DataFrame:
-    """The rows, indexed by source and row number. `names` are for files that have no header."""
-    if path is None:
-        raise ConfigError("data.path is missing. Name a file, a folder or a glob.")
+@dataclass
+class Table:
+    rows: pd.DataFrame
+    owner: str | None = None  # The column that the layout itself has for sites.
+    left_out: Counter[str] = field(default_factory=Counter)
+
+
+def read(path: str, reading: Reading, split: str = "train") -> Table:
+    left_out, rename = Counter[str](), reading.config.rename
+    reading = replace(reading, expected=[*reading.expected, *rename])
     if path == DIGITS:
         tables = {path: _digits()}
     elif path.startswith("hf://"):
         tables = {path: _hub(path, split)}
     else:
-        tables = {str(file): _file(file, required, names, as_text) for file in _files(path)}
-    return joined(tables, required)
+        tables = {str(file): _file(file, reading, left_out) for file in _files(path)}
+    owner = next(iter(tables.values())).attrs.get(layouts.OWNER)
+    tables = {source: _renamed(table, rename, source) for source, table in tables.items()}
+    return Table(joined(tables, reading.expected), owner, +left_out)
 
 
-def joined(tables: Mapping[str, pd.DataFrame], required: Collection[str] = ()) -> pd.DataFrame:
-    """Every source must have the same columns."""
+def joined(tables: Mapping[str, pd.DataFrame], expected: Iterable[str] = ()) -> pd.DataFrame:
+    """Columns get the spelling that is expected, or else the first source's."""
     first = next(iter(tables))
-    for source, table in tables.items():
-        require(table, required, source)
-        if odd := set(table.columns) ^ set(tables[first].columns):
-            raise DataError(f"{first} and {source} differ in the columns {_listed(sorted(odd))}.")
+    names = [*expected, *tables[first].columns]
+    alike = {source: _respelt(table, names) for source, table in tables.items()}
+    for source, table in alike.items():
+        if odd := set(table.columns) ^ set(alike[first].columns):
+            raise DataError(f"{first} and {source} differ in the columns {listed(sorted(odd))}.")
         if table.empty:
             raise DataError(f"{source} has no rows.")
-    return pd.concat(tables, names=["source", "row"])
+    # pandas would make 1.0 of a file's 1 beside another's gaps, and of its True beside a 0.
+    if any(not table.dtypes.equals(alike[first].dtypes[table.columns]) for table in alike.values()):
+        alike = {source: table.astype(object) for source, table in alike.items()}
+    return pd.concat(alike, names=["source", "row"])
 
 
-def require(table: pd.DataFrame, columns: Collection[str], source: str | None = None) -> None:
+def require(table: pd.DataFrame, columns: Collection[str]) -> None:
     for column in columns:
         if column not in table:
+            numbers = pd.to_numeric(table.columns.to_series(), errors="coerce").notna().any()
             raise DataError(
-                f'{source or table.index[0][0]} has no column "{column}".'
-                f"{suggestion(column, table.columns)} Its columns are {_listed(table.columns)}."
+                f'{table.index[0][0]} has no column "{column}".{suggestion(column, table.columns)} '
+                f"Its columns are {listed(table.columns)}."
+                + " If it has no header, give the names in data.columns."
+                * bool(numbers)
             )
 
 
 def from_python(rows: Any) -> pd.DataFrame:
-    table = rows.to_pandas() if hasattr(rows, "to_pandas") else pd.DataFrame(rows, dtype=object)
-    return _numbered(table.copy(), 1)
+    if hasattr(rows, "to_pandas"):
+        rows = rows.to_pandas()
+    return _numbered(
+        rows.copy() if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, dtype=object)
+    )
+
+
+def _renamed(table: pd.DataFrame, names: dict[str, str], source: str) -> pd.DataFrame:
+    table = _respelt(table, list(names)).rename(columns=names)
+    for name in table.columns[table.columns.duplicated()]:
+        raise DataError(f'{source} has two columns named "{name}". Check data.rename.')
+    return table
+
+
+def _respelt(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    wanted, exact = {loosely(name): name for name in reversed(names)}, set(table.columns)
+    counts = Counter(map(loosely, exact))
+    return table.rename(
+        columns=lambda name: wanted.get(key, name) if counts[key := loosely(name)] == 1 else name
+    )
 
 
 def _files(path: str) -> list[Path]:
-    if Path(path).is_file():
-        return [Path(path)]
-    pattern = f"{glob.escape(path)}/*" if Path(path).is_dir() else path
+    """A folder stands for the tables in it, or else for its images."""
+    place = Path(path)
+    if place.is_file():
+        return [place]
+    if (place / layouts.CELEBA).is_file():
+        return [place / layouts.CELEBA]
+    pattern = f"{glob.escape(path)}/*" if place.is_dir() else path
     found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    # Excel keeps a lock file beside an open workbook.
+    files = [file for file in found if not file.name.startswith("~$") and file.is_file()]
     for group in _SUFFIXES:
-        if files := [file for file in found if file.suffix.lower() in group and file.is_file()]:
-            return files
-    problem = (
-        f"holds no file of the kinds {_KINDS}" if found or pattern != path else "does not exist"
-    )
-    raise DataError(f"data.path is {path}, which {problem}.")
+        if chosen := [file for file in files if file.suffix.lower() in group]:
+            notes = place.is_dir() and group != _SUFFIXES[0] and layouts.image_files(place)
+            return [place] if notes else chosen
+    if place.is_dir() or files:
+        return [place] if place.is_dir() else files
+    problem = "matches no file" if glob.has_magic(path) and "*" in path else "does not exist"
+    raise DataError(f"The path is {path}, which {problem}.")
 
 
-def _file(path: Path, named: Collection[str], names: list[str] | None, text: bool) -> pd.DataFrame:
-    suffix = path.suffix.lower()
+def _file(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
+    config, suffix = reading.config, path.suffix.lower()
     try:
-        if suffix in (".csv", ".tsv"):
-            return _csv(path, named, names, text)
-        if suffix in (".json", ".jsonl"):
-            return _json(path)
-        if suffix == ".txt":
-            paragraphs = re.split(r"\n\s*\n", path.read_text("utf-8-sig").strip())
-            return _numbered(pd.DataFrame({"text": paragraphs}), 1)
-        if suffix != ".parquet":
-            raise ValueError(f"it is none of {_KINDS}")
-        table = pd.read_parquet(path)
-    except (OSError, ValueError, pd.errors.ParserWarning) as error:
-        form = f" {_CSV_FORM}" if suffix == ".csv" else ""
-        raise DataError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.{form}") from None
-    # An index that pandas saved is no feature, but it may be the label or the site.
-    return _numbered(table.reset_index([name for name in table.index.names if name in named]), 1)
-
-
-def _json(path: Path) -> pd.DataFrame:
-    """Values keep their own types: pandas would make "007" a number, and a column of dates."""
-    content = path.read_text("utf-8-sig")
-    if path.suffix.lower() == ".jsonl":
-        rows = {}
-        for number, line in enumerate(content.split("\n"), 1):
-            try:
-                if line.strip():
-                    rows[number] = json.loads(line)
-            except ValueError:
-                raise ValueError(f"line {number} is not JSON") from None
-    else:
-        whole = json.loads(content)
-        if isinstance(whole, dict) and {"Definition", "Instances"} <= whole.keys():
-            task = {"task": path.stem, "definition": whole["Definition"]}
-            whole = [task | row for row in whole["Instances"]]
-        if not isinstance(whole, list):
-            raise ValueError("it is neither a list of rows nor a Natural Instructions task")
-        rows = dict(enumerate(whole, 1))
-    for number in (number for number, row in rows.items() if not isinstance(row, dict)):
-        raise ValueError(f"row {number} is not an object of names and values")
-    return pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
-
-
-def _csv(path: Path, named: Collection[str], given: list[str] | None, text: bool) -> pd.DataFrame:
-    tabs = path.suffix.lower() == ".tsv"
-    read = partial(
-        pd.read_csv,
-        path,
-        sep="\t" if tabs else ",",
-        quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL,
-        header=None,
-        keep_default_na=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    )
-    # Read apart from the rows, since pandas would rename a repeated or missing name.
-    names = given or [name.strip() for name in read(nrows=1, dtype=str).iloc[0]]
-    if len(names) == 1 and not text:
-        raise ValueError(f"its first line has the single column {_listed(names)}")
-    counts = Counter(names)
-    for index, name in enumerate(names):
-        if not name:
-            raise ValueError(f"column {index + 1} has no name. Name it, or remove it.")
-        if counts[name] > 1:
-            raise ValueError(f'it has two columns named "{name}". Rename one, or remove it.')
-    with warnings.catch_warnings():
-        # Of rows that are longer than the header, pandas would only warn that it drops the rest.
-        warnings.simplefilter("error", pd.errors.ParserWarning)
-        table = read(
-            header=None if given else 0,
-            names=names,
-            dtype=str if text else dict.fromkeys(named, str),
-            index_col=False,
-            na_values=[""],
-            low_memory=False,
-        )
-    return _numbered(table, 1 if given else 2).dropna(how="all")
+        if path.is_dir():
+            if not (images := layouts.image_files(path)):
+                raise ValueError("it holds no table and no image")
+            return layouts.image_folder(path, images, config)
+        if suffix == ".parquet":
+            table = pd.read_parquet(path)
+            # An index that pandas saved is no feature, but it may be the label or the site.
+            named = [name for name in table.index.names if name in reading.expected]
+            return _numbered(table.reset_index(named))
+        if (size := path.stat().st_size) > LARGEST_FILE:
+            raise ValueError(
+                f"it has {size:,} bytes, and the limit is {LARGEST_FILE:,}. Save it as Parquet"
+            )
+        if suffix in layouts.IMAGES:
+            return layouts.image_folder(path.parent, [(path.name,)], config)
+        if path.name == layouts.CELEBA:
+            return layouts.celeba(path)
+        if suffix in _EXCEL:
+            return sheets.excel(path, reading, left_out)
+        prose = suffix == ".txt" and reading.as_text and not (config.columns or config.label)
+        if suffix not in (".json", ".jsonl") and not prose:
+            return sheets.delimited(path, reading, left_out)
+        text = path.read_text(config.encoding).removeprefix("\ufeff")
+        if suffix == ".json":
+            return layouts.json_file(text, path.stem, config)
+        return layouts.paragraphs(text) if prose else layouts.json_lines(text)
+    except UnicodeError:
+        raise DataError(
+            f"{path} is not text in {config.encoding}. Save it as UTF-8, or name its encoding in "
+            'data.encoding, such as "cp1252" or "utf-16".'
+        ) from None
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.") from None
 
 
 def _hub(path: str, split: str) -> pd.DataFrame:
+    """hf://owner/name, and optionally :subset and then @split."""
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    place, _, chosen = path.removeprefix("hf://").partition("@")
+    name, _, subset = place.partition(":")
     try:
-        name, _, subset = path.removeprefix("hf://").partition(":")
-        dataset = datasets.load_dataset(name, subset or None, split=split)
+        dataset = datasets.load_dataset(name, subset or None, split=chosen or split)
     except Exception as error:
         raise DataError(f"{path} cannot be loaded: {error}") from error
-    return _numbered(dataset.to_pandas(), 1)
+    return _numbered(dataset.to_pandas())
 
 
 def _digits() -> pd.DataFrame:
     from sklearn.datasets import load_digits
 
-    return _numbered(load_digits(as_frame=True).frame.rename(columns={"target": "label"}), 1)
+    return _numbered(load_digits(as_frame=True).frame.rename(columns={"target": "label"}))
 
 
-def _numbered(table: pd.DataFrame, first: int) -> pd.DataFrame:
+def _numbered(table: pd.DataFrame) -> pd.DataFrame:
     """The columns that hold data. pandas leaves its row numbers behind in ones of these names."""
-    table.index = pd.RangeIndex(first, first + len(table))
+    table.index = pd.RangeIndex(1, 1 + len(table))
     table.columns = pd.Index(map(str, table.columns), dtype=str)
     return table.loc[:, ~table.columns.str.fullmatch(r"__index_level_\d+__")]
-
-
-def _listed(columns: Collection[str]) -> str:
-    shown = [f'"{column[:60]}"' for column in list(columns)[:12]]
-    return ", ".join(shown) + (f" and {len(columns) - 12} more" if len(columns) > 12 else "")

@@ -5,31 +5,69 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from sealfed import seeds
 from sealfed.config import DataConfig
-from sealfed.data import columns
+from sealfed.data.cells import Rows
+from sealfed.data.layouts import SPLIT_NAMES
 from sealfed.errors import DataError
-
-Rows = NDArray[np.intp]
 
 _DEFAULT_SITES = 10
 _DIRICHLET_TRIES = 100
 
 
-def by_site(table: pd.DataFrame, labels: Rows, config: DataConfig, seed: int) -> dict[str, Rows]:
-    if config.split:
-        return _split(labels, config, np.random.default_rng(seeds.derive(seed, "split")))
-    codes, names = columns.categories(table[config.site]) if config.site else _by_file(table)
-    if len(names) < (config.sites or 2):
-        where = f'Column "{config.site}" names' if config.site else "One site per file makes"
+def names_in(column: pd.Series) -> pd.Series:
+    """Each row's site, or NaN. A "North" beside a "north" is more likely a slip than two sites."""
+    names = column.astype(str).str.strip().str.normalize("NFC")
+    names = names.where(column.notna() & (names != ""))
+    seen: dict[object, str] = {}
+    values = sorted(names.dropna().unique())
+    for value, number in zip(values, pd.to_numeric(values, errors="coerce"), strict=True):
+        other = seen.setdefault(number if abs(number) < 2**53 else value.casefold(), value)
+        if other != value:
+            raise DataError(
+                f'Column "{column.name}" holds both "{other}" and "{value}". Spell them alike if '
+                "they mean the same, and further apart if they do not."
+            )
+    return names
+
+
+def file_names(table: pd.DataFrame) -> pd.Series:
+    codes, files = table.index.codes[0], table.index.levels[0]
+    names = [Path(file).stem for file in files]
+    [(name, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise DataError(f'{count} files would all be the site "{name}". Give them different names.')
+    if len(names) > 1 and set(map(str.lower, names)) <= SPLIT_NAMES:
         raise DataError(
-            f"{where} {len(names)} site(s), and {config.sites or 'at least 2'} are needed. Name "
-            'the owner\'s column in data.site, lower data.sites, or set data.split = "iid".'
+            f"{files[0]} and {files[1]} are splits and not sites. Name one in data.path, and "
+            "another in data.test."
         )
-    largest = sorted(zip(names, _groups(codes), strict=True), key=lambda site: -len(site[1]))
-    return {str(name): rows for name, rows in largest[: config.sites]}
+    return pd.Series(np.array(names, object)[codes], table.index)
+
+
+def by_name(names: pd.Series, most: int | None = None) -> dict[str, Rows]:
+    """The largest sites, or all."""
+    codes, values = pd.factorize(names, sort=True)
+    sites = sorted(zip(values, _groups(codes), strict=True), key=lambda site: _order(*site))
+    return dict(sites[:most])
+
+
+def at_random(strata: Rows, groups: Rows, config: DataConfig, seed: int) -> dict[str, Rows]:
+    """A group's rows stay together."""
+    count, random = (
+        config.sites or _DEFAULT_SITES,
+        np.random.default_rng(seeds.derive(seed, "split")),
+    )
+    strata = strata[np.unique(groups, return_index=True)[1]]
+    if count > len(strata):
+        raise DataError(f"{len(strata)} rows cannot be split into {count} sites. Lower data.sites.")
+    if config.split == "iid":
+        owners = random.permutation(len(strata)) % count
+    else:
+        owners = _dirichlet(strata, count, config.alpha, random)
+    digits = len(str(count))
+    return {f"site-{n:0{digits}}": rows for n, rows in enumerate(_groups(owners[groups]), 1)}
 
 
 def hold_out(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
@@ -39,25 +77,13 @@ def hold_out(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
     return shuffled[held:], shuffled[:held]
 
 
-def _by_file(table: pd.DataFrame) -> tuple[Rows, list[str]]:
-    codes, files = pd.factorize(table.index.get_level_values("source"))
-    names = [Path(file).stem for file in files]
-    [(name, count)] = Counter(names).most_common(1)
-    if count > 1:
-        raise DataError(f'{count} files would all be the site "{name}". Give them different names.')
-    return codes, names
+def held_groups(names: list[str], share: float, seed: int) -> np.ndarray:
+    """A group's side depends on its name alone, so it is the same at every site that has it."""
+    return np.array([seeds.derive(seed, "group", name) < share * 2**63 for name in names], bool)
 
 
-def _split(labels: Rows, config: DataConfig, random: np.random.Generator) -> dict[str, Rows]:
-    count = config.sites or _DEFAULT_SITES
-    if count > len(labels):
-        raise DataError(f"{len(labels)} rows cannot be split into {count} sites. Lower data.sites.")
-    if config.split == "iid":
-        owners = random.permutation(len(labels)) % count
-    else:
-        owners = _dirichlet(labels, count, config.alpha, random)
-    digits = len(str(count))
-    return {f"site-{index:0{digits}}": rows for index, rows in enumerate(_groups(owners), 1)}
+def _order(name: str, rows: Rows) -> tuple[int, float, str]:
+    return -len(rows), int(name) if name.isdecimal() else np.inf, name
 
 
 def _dirichlet(labels: Rows, count: int, alpha: float, random: np.random.Generator) -> Rows:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sealfed.config import DataConfig
-from sealfed.data.columns import at
+from sealfed.data.places import at
 from sealfed.errors import ConfigError, DataError
 
 Chat = list[dict[str, Any]]
@@ -52,6 +52,11 @@ def resolved(config: DataConfig, columns: Collection[str]) -> DataConfig:
     if len(form.get("text", ())) > 1 and "label" not in form:
         raise ConfigError("data.text names a pair, which is for a classifier. Set data.label too.")
     return config.model_copy(update=form)
+
+
+def expected(config: DataConfig) -> list[str]:
+    """The columns that the config names, and those that a usual form might."""
+    return [name for form in (config, *(DataConfig(**u) for u in _USUAL)) for name in needed(form)]
 
 
 def needed(config: DataConfig, without: Collection[str] = ()) -> list[str]:

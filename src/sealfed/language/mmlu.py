@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from sealfed.config import DataConfig
 from sealfed.data import sources
-from sealfed.data.columns import at
+from sealfed.data.places import at
+from sealfed.data.sheets import Reading
 from sealfed.errors import DataError
 from sealfed.language import passages
 from sealfed.language.tokens import Encoder
@@ -66,14 +68,16 @@ class Mmlu:
 def _read(path: str, split: str) -> pd.DataFrame:
     if path.startswith("hf://"):
         subset = path if ":" in path.removeprefix("hf://") else f"{path}:all"
-        table = sources.read(subset, ["question", "subject", "choices", "answer"], split=split)
+        table = sources.read(subset, Reading(DataConfig(), []), split).rows
+        sources.require(table, ["question", "subject", "choices", "answer"])
         choices = table["choices"]
         table["answer"] = table["answer"].map(dict(enumerate(_LETTERS)))
     else:
         if not any(Path(path, split).glob("*.csv")):
             raise DataError(f"eval.mmlu is {path}, which has no CSV files in a folder {split}/.")
         names = ["question", *_LETTERS, "answer"]
-        table = sources.read(f"{glob.escape(path)}/{split}/*.csv", names, names).fillna("")
+        reading = Reading(DataConfig(columns=names), names, as_text=True)
+        table = sources.read(f"{glob.escape(path)}/{split}/*.csv", reading).rows.fillna("")
         choices = table[_LETTERS].to_numpy()
         table["subject"] = [Path(file).stem.removesuffix(f"_{split}") for file, _ in table.index]
     table["answer"] = table["answer"].str.strip().str.upper()

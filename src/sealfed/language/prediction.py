@@ -1,32 +1,31 @@
 """Writing or classifying with a saved adapter."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
+from sealfed import training
 from sealfed.config import Config
-from sealfed.data import sources
-from sealfed.data.outputs import classes
+from sealfed.data import outputs
+from sealfed.data.schema import Schema
 from sealfed.language import setup
 from sealfed.language.classifier import Classifier
+from sealfed.language.pretrained import Base
+from sealfed.language.tokens import Encoder
 
 
-def predict(place: Path, card: Mapping[str, Any], rows: Any) -> pd.DataFrame:
-    settings = card["language"]
-    model = settings["model"] | {"adapter": place.resolve()}
-    config = Config(**settings | {"model": model})
-    if isinstance(rows, str):
-        table = sources.read(rows, card["features"], config.data.columns, as_text=True)
-    else:
-        table = sources.joined({"The table": sources.from_python(rows)}, card["features"])
-    base, encoder = setup.open_base(config, config.data)
-    with torch.random.fork_rng(devices=[]):
-        tuner = setup.load_tuner(config, base, card["labels"])
+def predict(place: Path, schema: Schema, table: pd.DataFrame, name: str | None) -> pd.DataFrame:
+    settings = schema.language or {}
+    model = settings["model"] | {"adapter": place.resolve()} | ({"name": name} if name else {})
+    config = Config(**settings | {"model": model, "data": schema.reading})
+    base = Base.open(config.model, training.device(config.train.device))
+    encoder = Encoder(base.tokenizer, config.data, base.max_length)
+    tuner = setup.load_tuner(config, base, schema)
     if isinstance(tuner, Classifier):
         passages = encoder.passages(table, np.zeros(len(table)))
-        return classes(tuner.logits(passages, torch.arange(len(table))), card["labels"])
+        return outputs.classes(
+            tuner.logits(passages, torch.arange(len(table))), schema.labels or []
+        )
     return pd.DataFrame({"prediction": tuner.write(encoder.prompts(table))})

@@ -18,6 +18,8 @@ huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 # Otherwise transformers asks a service on the Hub to convert a model that has only pickles.
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
 
+_MAX_LENGTH = 512
+
 
 @dataclass(frozen=True)
 class Base:
@@ -25,7 +27,8 @@ class Base:
 
     name: str
     tokenizer: Any
-    context: int
+    context: int  # The most tokens that it takes,
+    max_length: int  # and that an example may have.
     dtype: torch.dtype
 
     @classmethod
@@ -44,7 +47,8 @@ class Base:
             and device.type == "cuda"
             and torch.cuda.is_bf16_supported(including_emulation=False)
         )
-        return cls(name, tokenizer, context, torch.bfloat16 if narrow else torch.float32)
+        length = min(config.max_length or _MAX_LENGTH, context)
+        return cls(name, tokenizer, context, length, torch.bfloat16 if narrow else torch.float32)
 
     @property
     def pad(self) -> int:

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 from rouge_score import rouge_scorer, tokenizers
 
-# Thai, kana and Chinese are written without spaces, so each character is a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
+from sealfed.data.words import WORD
 
 
 class _Words:
@@ -16,7 +14,7 @@ class _Words:
     _english = tokenizers.DefaultTokenizer(use_stemmer=True)
 
     def tokenize(self, text: str) -> list[str]:
-        words = _WORD.findall(text.lower())
+        words = re.findall(WORD, text.lower())
         return [part for w in words for part in (self._english.tokenize(w) if w.isascii() else [w])]
 
 

@@ -2,38 +2,90 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sealfed import seeds
-from sealfed.config import Config, DataConfig
-from sealfed.data import columns, examples, sources, splits
+from sealfed import training
+from sealfed.config import Config
+from sealfed.data import pool, sources, targets
+from sealfed.data.agreeing import Asking
 from sealfed.data.examples import SiteData
-from sealfed.data.splits import Rows
-from sealfed.errors import DataError
+from sealfed.data.files import READING, UNSEEN_LABEL
+from sealfed.data.pool import Parts, Pool
+from sealfed.data.schema import Schema
+from sealfed.errors import ConfigError, DataError
 from sealfed.language import forms
+from sealfed.language.pretrained import Base
 from sealfed.language.tokens import Encoder
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Corpus:
-    """The checked rows, before a model has been chosen to tokenise them."""
+    def __init__(self, config: Config, given: Mapping[str, Any] | None) -> None:
+        self._config, data = config, config.data
+        if data.task == "regression":
+            raise ConfigError(
+                "A language model can be tuned to write or to classify, not to regress."
+            )
+        if given is None:
+            tables = pool.read(data, forms.expected(data), as_text=True)
+            self.form = forms.resolved(data, tables[0].rows.columns)
+            sources.require(tables[0].rows, forms.needed(self.form))
+            self._pool = pool.divide(tables, data, self.form.label, config.seed)
+        else:
+            self._pool = _from_python(given, forms.expected(data))
+            self.form = forms.resolved(data, self._pool.table.columns)
+            sources.require(self._pool.table, forms.needed(self.form))
+        self.names, self.left_out = list(self._pool.sites), self._pool.left_out
+        self._targets = None
+        if label := self.form.label:
+            labels = self._pool.table[label]
+            if given is not None and (labels := targets.merged(labels, data)).hasnans:
+                raise DataError(f"{labels.index[labels.isna()][0][0]} has a row with no label.")
+            self._targets = targets.Targets(labels, data)
 
-    table: pd.DataFrame
-    form: DataConfig
-    codes: Rows
-    labels: list[Any] | None
-    sites: dict[str, tuple[Rows, Rows]]
+    @cached_property
+    def base(self) -> Base:
+        return Base.open(self._config.model, training.device(self._config.train.device))
 
-    def encoded(self, encoder: Encoder) -> dict[str, SiteData]:
-        sites = {}
-        for name, parts in self.sites.items():
-            train, test = (encoder.passages(self.table.iloc[r], self.codes[r]) for r in parts)
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.base.tokenizer, self.form, self.base.max_length)
+
+    def agree(self, name: str) -> Asking[Schema]:
+        label: dict[str, Any] = {"classes": None}
+        if self._targets:
+            label = yield from self._targets.classes_of(self._pool.sites[name][0])
+        return Schema((), kind="language", **label)
+
+    def described(self, schema: Schema) -> Schema:
+        config = self._config
+        settings = {
+            "model": {
+                "name": self.base.name,
+                "dtype": config.model.dtype,
+                "max_length": self.base.max_length,
+            },
+            "eval": {"max_new_tokens": config.eval.max_new_tokens},
+        }
+        reading = self.form.model_dump(include={*forms.KEYS, *READING}, exclude_defaults=True)
+        features = forms.needed(self.form, without=["response", "label"])
+        return replace(schema, features=features, language=settings, reading=reading)
+
+    def examples(self, schema: Schema) -> dict[str, SiteData]:
+        table, sites = self._pool.table, {}
+        labels = (
+            self._targets.classes(schema.labels or []) if self._targets else np.zeros(len(table))
+        )
+        self.left_out[UNSEEN_LABEL] = int(np.count_nonzero(labels < 0))
+        for name, parts in self._pool.sites.items():
+            known = (rows[labels[rows] >= 0] for rows in parts)
+            train, test = (self.encoder.passages(table.iloc[rows], labels[rows]) for rows in known)
             sites[name] = SiteData(train, test)
             if cut := sum(row.cut for part in (train, test) for row in part.rows):
                 log.warning(
@@ -43,30 +95,10 @@ class Corpus:
         return sites
 
 
-def read(config: Config, given: Mapping[str, Any] | None) -> Corpus:
-    data, owner = config.data, [config.data.site] if config.data.site and given is None else []
-    if given is None:
-        table = sources.read(data.path, owner, data.columns, as_text=True)
-        sites: dict[str, tuple[Rows, Rows]] = {}
-    else:
-        table, sites = _from_python(given)
-    form = forms.resolved(data, table.columns)
-    sources.require(table, forms.needed(form))
-    codes, labels = np.zeros(len(table), np.intp), None
-    if form.label:
-        numbers, labels = columns.labels(table[form.label])
-        codes = numbers.numpy()
-    if given is None:
-        for name, rows in splits.by_site(table, codes, data, config.seed).items():
-            seed = seeds.derive(config.seed, "test", name)
-            sites[name] = splits.hold_out(rows, data.test_share, seed)
-    examples.check_sites(sites, config.min_sites)
-    return Corpus(table, form, codes, labels, sites)
-
-
-def _from_python(given: Mapping[str, Any]) -> tuple[pd.DataFrame, dict[str, tuple[Rows, Rows]]]:
+def _from_python(given: Mapping[str, Any], expected: list[str]) -> Pool:
     tables: dict[str, pd.DataFrame] = {}
-    sites, start = {}, 0
+    sites: Parts = {}
+    start = 0
     for name, pair in given.items():
         try:
             train, test = (sources.from_python(rows) for rows in pair)
@@ -82,4 +114,5 @@ def _from_python(given: Mapping[str, Any]) -> tuple[pd.DataFrame, dict[str, tupl
         sites[name] = rows[: len(train)], rows[len(train) :]
     if not sites:
         raise DataError("sites is empty.")
-    return sources.joined({source: t for source, t in tables.items() if len(t)}), sites
+    filled = {source: table for source, table in tables.items() if len(table)}
+    return Pool(sources.joined(filled, expected), sites)

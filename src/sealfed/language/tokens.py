@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sealfed.config import DataConfig
-from sealfed.data.columns import at
+from sealfed.data.places import at
 from sealfed.errors import ConfigError, DataError, explain
 from sealfed.language import forms
 from sealfed.language.passages import NONE, Passage, Passages, shortened

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from sealfed.config import Config
+from sealfed.data.schema import Schema
 from sealfed.language import passages
 from sealfed.language.adapter import Adapter
 from sealfed.language.passages import Passages
@@ -15,8 +16,8 @@ SCORING_ROWS, SCORING_TOKENS = 32, 2048
 
 
 class Tuner(Trainer):
-    def __init__(self, adapter: Adapter, base: Base, config: Config) -> None:
-        super().__init__(adapter, config.train)
+    def __init__(self, adapter: Adapter, base: Base, config: Config, schema: Schema) -> None:
+        super().__init__(adapter, config.train, schema)
         self.adapter, self.base, self._eval = adapter, base, config.eval
         self.network = adapter.network
         if config.train.gradient_checkpointing:

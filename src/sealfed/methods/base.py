@@ -81,12 +81,11 @@ Steps = Callable[[Learner], Round | None]
 
 @dataclass(frozen=True)
 class Method:
-    """A round. Optionally, which tensors never leave a site, and a last and a first step."""
+    """A round, and optionally which tensors never leave a site and a last step at home."""
 
     round: Steps
     private: Callable[[MethodConfig, Weights], Collection[str]] | None = None
     finish: Steps | None = None
-    begin: Steps | None = None
 
 
 def if_never_sampled(personalise: Callable[[Learner], object]) -> Steps:

@@ -103,4 +103,4 @@ def _ratios(own: Mapping[str, Factors], hidden: Columns, cap: int) -> dict[str, 
     }
 
 
-METHOD = Method(cka_lora, begin=keep_own_cut, finish=keep_own_cut)
+METHOD = Method(cka_lora, finish=keep_own_cut)

@@ -5,17 +5,9 @@ from sealfed.methods.base import Learner, Method, if_never_sampled
 
 
 def local(site: Learner) -> None:
-    site.personal = site.train(site.personal)
-
-
-def at_own_rank(site: Learner) -> None:
-    if site.rank:
-        site.personal = parts.cut(site.personal, site.rank)
+    site.personal = site.train(parts.cut(site.personal, site.rank) if site.rank else site.personal)
 
 
 METHOD = Method(
-    local,
-    private=lambda settings, weights: weights.aliases,
-    begin=at_own_rank,
-    finish=if_never_sampled(local),
+    local, private=lambda settings, weights: weights.aliases, finish=if_never_sampled(local)
 )

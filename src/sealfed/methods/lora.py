@@ -128,4 +128,4 @@ def _changes(
     return changes, np.concatenate(proofs)
 
 
-METHOD = Method(lora, begin=keep_own_cut, finish=keep_own_cut)
+METHOD = Method(lora, finish=keep_own_cut)

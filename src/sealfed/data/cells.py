@@ -1,0 +1,159 @@
+"""What a column's cells hold: numbers, truth values, words or nothing."""
+
+import contextlib
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from sealfed.arrays import LARGEST_VALUE, Floats
+from sealfed.config import DataConfig
+from sealfed.data.places import at, loosely
+from sealfed.errors import DataError
+
+Rows = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+UNKNOWN = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?")
+# Among numbers these are gaps. Among words they may be values, so they are kept as such.
+BLANKS = (*UNKNOWN, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}")
+
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+# Case can be all that tells such codes apart, as in the genotypes AA, Aa and aa.
+_CASED = r"[^mfynt\W\d]|" + "|".join(letter * 2 for letter in "abcdefghijklmnopqrstuvwxyz")
+_DRESSED_NUMBER = "[$€£(+\N{MINUS SIGN} -]*" + r"\d[\d,']*(\.\d+)?(,\d+)? ?[%$€£)]?"
+_LONGEST_KEY = 200
+
+
+class Column:
+    """Parsed once for all sites. Whatever needs each distinct value is worked out on demand."""
+
+    def __init__(self, cells: pd.Series, missing: Collection[Any] = ()) -> None:
+        self.name, self.cells = str(cells.name), cells
+        self._missing = set(keys(pd.Series(list(missing), dtype=object)))
+        plain = _all_numbers(cells)
+        self.is_plain = plain is not None
+        if plain is None:
+            plain = self._each(_numbers(self._texts), np.nan)
+        gone = np.isin(plain, _numbers(pd.Series(list(self._missing), dtype=str)))
+        self.numbers: Floats = np.where(gone, np.nan, plain)
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, name: str, config: DataConfig) -> "Column":
+        lists = config.missing if isinstance(config.missing, dict) else {"*": config.missing}
+        applies = (lists[key] for key in lists if key == "*" or loosely(key) == loosely(name))
+        return cls(table[name], [spelling for spellings in applies for spelling in spellings])
+
+    @property
+    def spellings(self) -> list[Any]:
+        """Each distinct value, as it was written."""
+        return self._distinct[1]
+
+    @cached_property
+    def keys(self) -> NDArray[Any]:
+        """For each distinct value, the form in which it is compared."""
+        return keys(self._texts)
+
+    @cached_property
+    def codes(self) -> Rows:
+        """Each row's place among the distinct values, or -1 where it is missing."""
+        gone = self._texts == ""
+        if self._missing:
+            gone |= pd.Series(self.keys).isin(self._missing)
+        return self._each(np.where(gone, -1, np.arange(len(gone))), -1)
+
+    @cached_property
+    def truths(self) -> Floats:
+        if self.is_plain:
+            return np.broadcast_to(np.nan, len(self.cells))
+        truths = self._each(self._texts.str.lower().map(_TRUTHS).to_numpy(float), np.nan)
+        return np.where(self.codes < 0, np.nan, truths)
+
+    @cached_property
+    def words(self) -> Mask:
+        """The rows that hold something, but neither a number nor a truth value."""
+        if self.is_plain:
+            return np.broadcast_to(False, len(self.cells))
+        filled = (self.codes >= 0) & ~self.holds(BLANKS)
+        return np.asarray(filled & np.isnan(self.numbers) & np.isnan(self.truths))
+
+    @cached_property
+    def dressed(self) -> Mask:
+        """Words that are meant as numbers, such as "$1,200" and "5%"."""
+        if self.is_plain:
+            return self.words
+        return np.asarray(
+            self.words & self._each(self._texts.str.fullmatch(_DRESSED_NUMBER), False)
+        )
+
+    def holds(self, texts: Collection[str]) -> Mask:
+        return self._each(self._texts.str.lower().isin(texts), False)
+
+    def keys_at(self, rows: Rows) -> list[str]:
+        """The distinct values of these rows."""
+        return list(dict.fromkeys(self.keys[[c for c in np.unique(self.codes[rows]) if c >= 0]]))
+
+    def positions(self, known: list[str]) -> Rows:
+        """Each row's place among the `known` keys, or -1."""
+        found = pd.Index(known, dtype=object).get_indexer(self.keys)
+        return np.asarray(np.append(found, -1)[self.codes])
+
+    def as_numbers(self, remedy: str) -> Floats:
+        """NaN where a value is missing."""
+        bad = self.words | (np.abs(self.numbers) > LARGEST_VALUE)
+        if bad.any():
+            first = int(bad.argmax())
+            raise DataError(
+                f'{at(self.cells.index[first])}: column "{self.name}" holds '
+                f'"{str(self.cells.iloc[first])[:40]}", where a plain number is needed. '
+                f"Correct the cell, list the spelling under data.missing, or {remedy}."
+            )
+        return np.where(np.isnan(self.numbers), self.truths, self.numbers)
+
+    @cached_property
+    def _distinct(self) -> tuple[Rows, list[Any]]:
+        try:
+            codes, values = pd.factorize(self.cells)
+        except TypeError:  # Lists and dicts.
+            codes, values = pd.factorize(self.cells.astype(str))
+        return codes, [
+            value.strip() if isinstance(value, str) else value for value in values.tolist()
+        ]
+
+    @cached_property
+    def _texts(self) -> pd.Series:
+        return pd.Series(list(map(str, self.spellings)), dtype=str)
+
+    def _each(self, values: Any, empty: Any) -> NDArray[Any]:
+        return np.asarray(np.append(values, empty)[self._distinct[0]])
+
+
+def keys(values: pd.Series) -> NDArray[Any]:
+    """Values with one meaning get one key: "Male" and " male", or 1, "1.0" and "01"."""
+    texts = values.astype(str).str.normalize("NFC").str.replace(r"[\s\xa0]+", " ", regex=True)
+    texts = texts.str.strip().str[:_LONGEST_KEY]
+    lower = texts.str.casefold()
+    found = np.array(lower.mask(lower.str.fullmatch(_CASED), texts), object)
+    numbers = _numbers(texts)
+    exact = np.abs(numbers) < 1e15
+    found[exact] = [f"{number + 0:.15g}" for number in numbers[exact]]
+    return found
+
+
+def _all_numbers(cells: pd.Series) -> Floats | None:
+    if pd.api.types.is_bool_dtype(cells):
+        return None
+    if pd.api.types.is_numeric_dtype(cells):
+        return np.asarray(cells.to_numpy(np.float64, na_value=np.nan))
+    if isinstance(cells.dtype, pd.StringDtype):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return np.asarray(pa.array(cells).cast(pa.float64()))
+    return None
+
+
+def _numbers(texts: pd.Series) -> Floats:
+    return np.asarray(pd.to_numeric(texts, errors="coerce"), np.float64)

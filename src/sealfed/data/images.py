@@ -1,0 +1,136 @@
+"""A column of images as inputs. A cell is encoded bytes, a file's path, or an array of pixels."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from sealfed.data import agreeing
+from sealfed.data.cells import Rows
+from sealfed.data.examples import Inputs
+from sealfed.data.layouts import IMAGES
+from sealfed.data.places import at
+from sealfed.data.schema import Schema
+from sealfed.errors import DataError
+
+MOST_PIXELS = 64_000_000
+
+_LARGEST_KEPT, _RESIZED = 256, 64  # Sides, in pixels.
+_MOST_IN_MEMORY = 2**26  # Values. A larger set is decoded batch by batch.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_CELEBA_FOLDERS = (
+    "img_align_celeba",
+    "img_align_celeba/img_align_celeba",
+    "../raw/img_align_celeba",
+)
+
+
+def holds_images(column: pd.Series, folder: str | None, *, surely: bool = False) -> bool:
+    """File names count if the first is there. If the column is all there is, they always do."""
+    for (source, _), cell in column.dropna().head(1).items():
+        if isinstance(cell, str) and cell.lower().endswith(IMAGES):
+            return bool(surely or folder or (_home(source, cell, None) / cell).is_file())
+        if isinstance(cell, dict):
+            return "bytes" in cell
+        return isinstance(cell, bytes | Image.Image) or getattr(cell, "ndim", 0) > 1
+    return False
+
+
+class Images:
+    def __init__(self, column: pd.Series, folder: str | None, size: list[int] | None) -> None:
+        self._cells, self._places, self._size = column.tolist(), column.index, size
+        self._name, self._folder, self._homes = str(column.name), folder, dict[str, Path]()
+
+    def agree(self, rows: Rows) -> agreeing.Asking[dict[str, Any]]:
+        """Images keep their size if all have the same and it is small. Only headers are read."""
+        own = np.zeros(6)
+        for row in rows.tolist():
+            with self._opened(row) as image:
+                width, height = image.size
+                own += 1, Image.getmodebase(image.mode) != "L", height, width, height**2, width**2
+        count, coloured, *sums = np.rint((yield from agreeing.total(own)))
+        sides, squares = np.reshape(sums, (2, 2)) / count
+        if (squares != sides**2).any() or sides.max() > _LARGEST_KEPT:
+            sides *= min(1, _RESIZED / sides.max())
+        height, width = (2 * self._size)[:2] if self._size else map(round, sides.clip(min=1))
+        shape = 3 if coloured else 1, height, width
+        return {"kind": "image", "shape": shape, "features": [self._name]}
+
+    def encoded(self, schema: Schema, *, warn: bool = False) -> Inputs:
+        """Pixels from 0 to 255, as (rows, channels, height, width)."""
+
+        def inputs(rows: torch.Tensor) -> torch.Tensor:
+            channels, height, width = schema.shape
+            batch = np.empty((len(rows), height, width, channels), np.float32)
+            for index, row in enumerate(rows.tolist()):
+                with self._opened(row) as image:
+                    batch[index] = _pixels(image, channels, (width, height))
+            return torch.from_numpy(batch).permute(0, 3, 1, 2)
+
+        if len(self._cells) * np.prod(schema.shape) > _MOST_IN_MEMORY:
+            return inputs
+        return inputs(torch.arange(len(self._cells))).__getitem__
+
+    @contextmanager
+    def _opened(self, row: int) -> Iterator[Image.Image]:
+        cell = self._cells[row]
+        if isinstance(cell, dict):
+            cell = cell["bytes"] or cell.get("path")
+        try:
+            if isinstance(cell, np.ndarray | Image.Image):
+                yield Image.fromarray(cell) if isinstance(cell, np.ndarray) else cell.copy()
+                return
+            with Image.open(self._file(row, cell), formats=_FORMATS) as image:
+                if image.width * image.height > MOST_PIXELS:
+                    raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
+                yield image
+        except (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError) as error:
+            name = f' "{cell}"' if isinstance(cell, str) else ""
+            hint = " data.images can name its folder." * isinstance(error, FileNotFoundError)
+            raise DataError(
+                f"{at(self._places[row])}: the image{name} cannot be read: {error}.{hint}"
+            ) from None
+
+    def _file(self, row: int, cell: Any) -> Any:
+        if isinstance(cell, bytes):
+            return io.BytesIO(cell)
+        if not isinstance(cell, str):
+            raise ValueError("the cell is empty")
+        source = self._places.levels[0][self._places.codes[0][row]]
+        if source not in self._homes:
+            self._homes[source] = _home(source, cell, self._folder)
+        return self._homes[source] / cell
+
+
+def _home(source: str, name: str, folder: str | None) -> Path:
+    """The folder that a table's file names are relative to."""
+    if folder:
+        return Path(folder)
+    beside = Path(source).parent
+    places = (beside / place for place in ("", *_CELEBA_FOLDERS))
+    return next((place for place in places if (place / name).is_file()), beside)
+
+
+def _pixels(image: Image.Image, channels: int, size: tuple[int, int]) -> NDArray[Any]:
+    if image.size != size:
+        image.draft(None, (2 * max(size),) * 2)  # A JPEG decodes much faster at a lower size.
+    ImageOps.exif_transpose(image, in_place=True)
+    # More than 8 bits are kept as fractions, since scans often use a small part of their range.
+    deep = image.mode.startswith(("I", "F"))
+    if deep:
+        scale = 257 if image.mode.startswith("I;16") else 1
+        image = Image.fromarray(np.asarray(image, np.float32) / scale)
+    else:
+        if image.has_transparency_data:
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
+        image = image.convert("L" if channels == 1 else "RGB")
+    return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))

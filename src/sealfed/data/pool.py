@@ -1,0 +1,131 @@
+"""The rows that this process holds, and for each site its training and test rows among them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from sealfed import seeds
+from sealfed.config import DataConfig
+from sealfed.data import sources, splits, targets
+from sealfed.data.cells import Column, Rows
+from sealfed.data.sheets import Reading
+from sealfed.data.sources import Table
+from sealfed.errors import ConfigError, DataError
+
+Parts = dict[str, tuple[Rows, Rows]]
+
+
+@dataclass
+class Pool:
+    table: pd.DataFrame
+    sites: Parts
+    owner: str | None = None
+    left_out: Counter[str] = field(default_factory=Counter)
+
+
+def read(config: DataConfig, expected: Iterable[str], *, as_text: bool = False) -> list[Table]:
+    """The table at data.path, and that at data.test if there is one."""
+    if config.path is None:
+        raise ConfigError("data.path is missing. Name a file, a folder or a glob.")
+    names = [*expected, *filter(None, [config.site, config.group])]
+    tables = [sources.read(config.path, Reading(config, names, as_text))]
+    if config.test:
+        reading = Reading(config, [*names, *tables[0].rows], as_text)
+        tables.append(sources.read(config.test, reading, "test"))
+    return tables
+
+
+def divide(tables: list[Table], config: DataConfig, label: str | None, seed: int) -> Pool:
+    """Only the rows that some site will use are kept."""
+    left_out = sum((table.left_out for table in tables), Counter[str]())
+    owner = None if config.split else config.site or tables[0].owner
+    train, *given = (_labelled(table.rows, config, label, left_out) for table in tables)
+    sources.require(train, list(filter(None, [owner, config.group])))
+    groups, held = _groups(train, config, seed)
+    if config.split:
+        strata = targets.Targets(train[label], config).strata if label else np.zeros_like(groups)
+        owned = splits.at_random(strata, groups, config, seed)
+    else:
+        owned = _by_owner(train, owner, config, left_out)
+
+    sites: Parts = {}
+    for name, rows in owned.items():
+        share = 0 if given or config.group else config.test_share
+        rows, test = splits.hold_out(rows, share, seeds.derive(seed, "test", name))
+        if config.group and not given:
+            rows, test = rows[~held[rows]], rows[held[rows]]
+        if not len(rows):
+            raise DataError(f'Every group of site "{name}" is held out. Lower data.test_share.')
+        sites[name] = rows, test
+    table = train
+    for test_table in given:
+        sources.require(test_table, [name for name in train if name not in (owner, config.group)])
+        table = pd.concat([train, test_table[train.columns.intersection(test_table.columns)]])
+        for name, rows in _dealt(test_table, owner, config, list(sites), left_out).items():
+            sites[name] = sites[name][0], len(train) + rows
+
+    kept = np.sort(np.concatenate([part for parts in sites.values() for part in parts]))
+    sites = {name: (kept.searchsorted(a), kept.searchsorted(b)) for name, (a, b) in sites.items()}
+    return Pool(table if len(kept) == len(table) else table.iloc[kept], sites, owner, left_out)
+
+
+def _labelled(
+    table: pd.DataFrame, config: DataConfig, label: str | None, left_out: Counter[str]
+) -> pd.DataFrame:
+    if label is None:
+        return table
+    sources.require(table, [label])
+    labels = targets.merged(table[label], config)
+    if labels.isna().all():
+        raise DataError(f'{table.index[0][0]} has no value in the label "{label}".')
+    left_out["no label"] += int(labels.isna().sum())
+    table = table.assign(**{label: labels})
+    return table[labels.notna()] if labels.hasnans else table
+
+
+def _groups(table: pd.DataFrame, config: DataConfig, seed: int) -> tuple[Rows, np.ndarray]:
+    """Each row's group, and whether that is held out. A row without one is its own."""
+    if not config.group:
+        return np.arange(len(table)), np.zeros(len(table), bool)
+    column = Column.of(table, config.group, config)
+    keys = np.append(column.keys, "")[column.codes]
+    codes, names = pd.factorize(
+        np.array([key or f"\0{row}" for row, key in enumerate(keys)], object)
+    )
+    return codes, splits.held_groups(list(names), config.test_share, seed)[codes]
+
+
+def _by_owner(
+    table: pd.DataFrame, owner: str | None, config: DataConfig, left_out: Counter[str]
+) -> dict[str, Rows]:
+    names = splits.names_in(table[owner]) if owner else splits.file_names(table)
+    if (count := names.nunique()) < (config.sites or 2):
+        where = f'Column "{owner}" names' if owner else "One site per file makes"
+        raise DataError(
+            f"{where} {count} site(s), and {config.sites or 'at least 2'} are needed. Name "
+            'the owner\'s column in data.site, lower data.sites, or set data.split = "iid".'
+        )
+    named = np.flatnonzero(names.notna())
+    owned = {k: named[rows] for k, rows in splits.by_name(names.iloc[named], config.sites).items()}
+    left_out["no site"] += len(table) - len(named)
+    left_out["not of the largest sites"] += len(named) - sum(map(len, owned.values()))
+    return owned
+
+
+def _dealt(
+    test: pd.DataFrame,
+    owner: str | None,
+    config: DataConfig,
+    sites: list[str],
+    left_out: Counter[str],
+) -> dict[str, Rows]:
+    """A given test set goes to the sites that it names. If it names none, all get a share."""
+    if not config.split and (owner is None or owner in test):
+        names = splits.names_in(test[owner]) if owner else splits.file_names(test)
+        if len(known := np.flatnonzero(names.isin(sites))):
+            left_out["a test row of no site"] += len(test) - len(known)
+            return {name: known[rows] for name, rows in splits.by_name(names.iloc[known]).items()}
+    return {name: np.arange(start, len(test), len(sites)) for start, name in enumerate(sites)}

@@ -1,0 +1,66 @@
+"""What a model takes and gives. It is all that prediction needs, beside weights and scaling."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+import pydantic
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    kind: Literal["number", "boolean", "category"]
+    values: list[str] = field(default_factory=list)
+    gaps: bool = False  # Whether a second input marks a missing number.
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.values)} categories"
+            if self.values
+            else self.kind + " with gaps" * self.gaps
+        )
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Data that came from Python as tensors has only a shape, and perhaps classes."""
+
+    shape: tuple[int, ...]
+    classes: int | None
+    features: list[str] | None = None
+    label: str | None = None
+    labels: list[Any] | None = None
+    kind: Literal["table", "image", "text", "language"] | None = None
+    columns: list[Feature] = field(default_factory=list)
+    unused: dict[str, str] = field(default_factory=dict)  # Columns, each with the reason.
+    counts: list[int] | None = None  # Training rows of each label.
+    target: tuple[float, float] | None = None  # The mean and deviation of a quantity to predict.
+    vocabulary: int | None = None
+    reading: dict[str, Any] = field(default_factory=dict)  # From [data].
+    language: dict[str, Any] | None = None  # From [model] and [eval].
+
+    @property
+    def scaled(self) -> int:
+        """How many of the first inputs or channels are standardised."""
+        if self.kind == "image":
+            return self.shape[0]
+        return sum(not feature.values for feature in self.columns)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), sort_keys=True)
+
+    @staticmethod
+    def parse(fields: Mapping[str, Any]) -> "Schema":
+        schema = _PARSER.validate_python(fields)
+        # A card that names no kind is of one image column, or of numbers alone.
+        if schema.features and not schema.kind:
+            if len(schema.shape) == 3:
+                return replace(schema, kind="image")
+            columns = [Feature(name, "number") for name in schema.features]
+            return replace(schema, kind="table", columns=columns)
+        return schema
+
+
+_PARSER = pydantic.TypeAdapter(Schema)

@@ -1,0 +1,88 @@
+"""Scores beside the loss, from counts that add up across sites, so that no prediction is shared."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from sealfed.training import Scores, Sums
+
+MOST_FOR_CURVES = 32  # Classes. AUC and Matthews correlation need tables that grow with them.
+
+_BINS = 2048  # Over all classes.
+_WIDEST_ODDS = 64.0
+
+
+def class_sums(logits: torch.Tensor, labels: torch.Tensor, final: bool) -> Sums:
+    """The tables take several ciphertexts, so only the last scores have them."""
+    guesses, classes = logits.argmax(1), logits.shape[1]
+    right = guesses == labels
+    sums: Sums = {"classified": len(labels), "correct": int(right.sum())}
+    if not final:
+        return sums
+    # A loss may ignore some labels, such as -100.
+    known = (labels >= 0) & (labels < classes)
+    logits, labels, guesses, right = logits[known], labels[known], guesses[known], right[known]
+    sums["recalls"] = np.stack([_counted(part, classes) for part in (labels, labels[right])])
+    if classes <= MOST_FOR_CURVES:
+        sums["confusion"] = _counted(labels * classes + guesses, classes**2)
+        sums["curves"] = _curves(logits.double().nan_to_num(), labels)
+    return sums
+
+
+def class_scores(sums: Mapping[str, Any]) -> Scores:
+    if not sums.get("classified"):
+        return {"accuracy": None}
+    scores: Scores = {"accuracy": sums["correct"] / sums["classified"]}
+    if "recalls" in sums:
+        actual, found = np.rint(sums["recalls"])
+        balanced = np.mean(found[actual > 0] / actual[actual > 0]) if actual.any() else None
+        scores |= {"balanced_accuracy": balanced and float(balanced), "auc": None, "matthews": None}
+    if "confusion" in sums and actual.any():
+        from sklearn.metrics import matthews_corrcoef, roc_auc_score
+
+        cells = np.rint(sums["confusion"])
+        pairs = np.divmod(np.arange(len(cells)), len(actual))
+        scores["matthews"] = float(matthews_corrcoef(*pairs, sample_weight=cells))
+        areas = [
+            roc_auc_score(*np.indices(curve.shape).reshape(2, -1), sample_weight=curve.reshape(-1))
+            for curve in np.rint(sums["curves"])
+            if curve.any(1).all()
+        ]
+        scores["auc"] = float(np.mean(areas)) if areas else None
+    return scores
+
+
+def error_sums(outputs: torch.Tensor, targets: torch.Tensor) -> Sums:
+    errors, targets = (outputs - targets).double().nan_to_num(0, 0, 0), targets.double()
+    parts = errors.square(), errors.abs(), targets, targets.square()
+    return {"errors": np.array([float(part.sum().clamp(-1e30, 1e30)) for part in parts])}
+
+
+def error_scores(sums: Mapping[str, Any], std: float) -> Scores:
+    """In the label's own units."""
+    if sums["diverged"]:
+        return dict.fromkeys(["accuracy", "rmse", "mae", "r2"])
+    squared, absolute, mean, square = map(float, sums["errors"] / sums["count"])
+    variance = square - mean**2
+    r2 = 1 - squared / variance if variance > 1e-12 else None
+    return {"accuracy": None, "rmse": std * squared**0.5, "mae": std * absolute, "r2": r2}
+
+
+def _curves(logits: torch.Tensor, labels: torch.Tensor) -> Any:
+    """For each class, histograms of its log-odds among the other rows and among its own."""
+    classes = logits.shape[1]
+    chosen = range(classes) if classes > 2 else [1]
+    bins, curves = _BINS // len(chosen), []
+    for index in chosen:
+        others = logits.index_fill(1, torch.tensor(index), -torch.inf).logsumexp(1)
+        # Bins are finest near even odds, where an untrained model has all its rows.
+        odds = torch.asinh(8 * (logits[:, index] - others)) / np.arcsinh(8 * _WIDEST_ODDS)
+        places = ((odds + 1) / 2 * bins).clamp(0, bins - 1).long()
+        curves.append(_counted((labels == index) * bins + places, 2 * bins).reshape(2, bins))
+    return np.stack(curves)
+
+
+def _counted(values: torch.Tensor, size: int) -> Any:
+    return np.bincount(values.numpy(), minlength=size)
