@@ -116,7 +116,14 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_a_valid_one():
 
     assert run(*quick, "--overwrite", "--set", "method.name=local").exit_code == 0
     left = {path.name for path in Path("out").iterdir()}
-    assert left == {"config.toml", "notes.txt", "rounds.jsonl", "sites", "summary.json"}
+    assert left == {
+        "checkpoint",
+        "config.toml",
+        "notes.txt",
+        "rounds.jsonl",
+        "sites",
+        "summary.json",
+    }
 
 
 def test_a_folder_that_is_not_a_run_is_never_cleared():

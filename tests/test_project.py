@@ -20,9 +20,7 @@ def loaded_by(statement):
 
 
 def test_the_server_needs_neither_torch_nor_the_code_that_holds_a_key():
-    loaded = loaded_by(
-        "import sealfed.coordinator, sealfed.selective.steps; from sealfed import add"
-    )
+    loaded = loaded_by("import sealfed.deploy.server; from sealfed import add")
     assert not loaded & {"torch", "sealfed.ckks.key"}
 
 
@@ -66,6 +64,8 @@ def test_the_reference_lists_every_setting():
             assert f"| `{key}` |" in reference
 
 
-@pytest.mark.parametrize("example", (ROOT / "examples").glob("*.toml"), ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    "example", sorted((ROOT / "examples").glob("*.toml")), ids=lambda file: file.name
+)
 def test_an_example_is_a_valid_config(example):
     assert Config.load(example).data.path

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from sealfed.ckks.key import SecretKey
     from sealfed.ckks.layout import Layout
     from sealfed.config import Config
+    from sealfed.deploy.member import join
+    from sealfed.deploy.provisioning import provision
+    from sealfed.deploy.server import serve
     from sealfed.methods.base import Learner, Method
     from sealfed.prediction import predict
     from sealfed.protection.base import share
@@ -39,8 +42,11 @@ __all__ = [
     "SecretKey",
     "UpdateError",
     "add",
+    "join",
     "predict",
+    "provision",
     "run",
+    "serve",
     "share",
 ]
 
@@ -53,6 +59,9 @@ _HOMES = {
     "Result": "result",
     "SecretKey": "ckks.key",
     "add": "ckks.adder",
+    "join": "deploy.member",
+    "provision": "deploy.provisioning",
+    "serve": "deploy.server",
     "predict": "prediction",
     "run": "simulate",
     "share": "protection.base",
@@ -60,6 +69,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "flower":
+        return import_module("sealfed.flower")
     if name not in _HOMES:
         raise AttributeError(f"module 'sealfed' has no attribute {name!r}")
     return getattr(import_module(f"sealfed.{_HOMES[name]}"), name)

@@ -1,18 +1,36 @@
 """The command line. It imports the rest only when a command runs, so `--help` is quick."""
 
 import logging
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sealfed.errors import SealfedError
+from sealfed.errors import ConfigError, SealfedError
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 # A traceback with local variables could show a key or a site's data.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.lr=0.05."),
+]
+KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="A folder that provision made.")]
+OtherConfig = Annotated[Path | None, typer.Option("--config", help="In place of the kit's config.")]
+Record = Annotated[
+    bool, typer.Option("--record", help="Keep every message that the server sent or got.")
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a run that the folder already holds.")
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from the folder's last whole round.")]
 
 
 @app.callback()
@@ -23,42 +41,40 @@ def main() -> None:
 @app.command()
 def run(
     config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.lr=0.05."),
-    ] = None,
+    overrides: Overrides = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run's folder; by default, under runs/.")
     ] = None,
-    record: Annotated[
-        bool, typer.Option("--record", help="Keep every message that the server sent or got.")
-    ] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a run that the folder already holds.")
-    ] = False,
+    record: Record = False,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
 ) -> None:
     """Train with all the sites on this machine. With no CONFIG, run the demo."""
-    from rich.console import Console
-    from rich.logging import RichHandler
-
     from sealfed import display
     from sealfed.config import Config
 
-    # Names from users' files must stay text, so nothing is read as markup.
-    console, notes = (Console(stderr=err, markup=False, emoji=False) for err in (False, True))
-    handler = RichHandler(console=notes, show_time=False, show_path=False)
-    logging.basicConfig(format="%(message)s", handlers=[handler])
-    with _plain_errors():
+    folder = out or Path(
+        "runs", f"{config.stem if config else 'demo'}-{datetime.now():%Y%m%d-%H%M%S}"
+    )
+    notes = _log_to_terminal()
+    with _plain_errors(f"To go on, add: --out {folder} --resume"):
+        if resume and out is None:
+            raise ConfigError("--resume needs the run's folder: add --out DIR.")
+        if resume and config is None and (folder / "config.toml").exists():
+            config = folder / "config.toml"
         settings = Config.load(config, overrides or ())
-        name = config.stem if config else "demo"
-        folder = out or Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}")
         with display.progress(settings.rounds, notes) as advance:
             from sealfed import simulate
 
             result = simulate.run(
-                settings, out=folder, record=record, overwrite=overwrite, on_round=advance
+                settings,
+                out=folder,
+                record=record,
+                overwrite=overwrite,
+                resume=resume,
+                on_round=advance,
             )
-    console.print(display.closing_table(result.summary))
+    _console().print(display.closing_table(result.summary))
     typer.echo(f"\nThe run is in {folder}")
 
 
@@ -76,16 +92,135 @@ def predict(
     """Write CSV to standard output: for each row of INPUT, the model's prediction."""
     from sealfed import prediction
 
+    _log_to_terminal()
     with _plain_errors():
         typer.echo(
             prediction.to_csv(prediction.predict(folder, rows, site=site, model=model)), nl=False
         )
 
 
+@app.command()
+def provision(
+    config: Annotated[Path, typer.Argument(help="The study that the sites have agreed on.")],
+    sites: Annotated[str, typer.Option(metavar="A,B,C", help="The sites' names.")],
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where sites reach the server.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="If it has kits, their keys are kept.")],
+    overrides: Overrides = None,
+) -> None:
+    """Make a kit of keys and settings for each site, and one for the server."""
+    from sealfed.config import Config
+    from sealfed.deploy import provisioning
+
+    with _plain_errors():
+        made = provisioning.provision(
+            Config.load(config, overrides or ()), sites.split(","), address, out
+        )
+    for name, place in made.items():
+        typer.echo(f"{name}: {place}")
+    typer.echo("\nEach site's kit holds the secret key. Never let one reach the server.")
+
+
+@app.command()
+def serve(
+    kit: KitFolder,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The server's folder for this run.")],
+    config: OtherConfig = None,
+    overrides: Overrides = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="By default, the kit's address.")
+    ] = None,
+    record: Record = False,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+) -> None:
+    """Be a federation's server, which adds updates that it cannot read."""
+    from sealfed.deploy import server
+
+    _log_to_terminal(timed=True)
+    with _plain_errors("The sites will wait. To go on, add --resume."):
+        options = {"record": record, "overwrite": overwrite, "resume": resume}
+        server.serve(kit, out, config=config, overrides=overrides or (), listen=listen, **options)
+    typer.echo(f"The run is finished, and the sites have its models. Its log is in {out}")
+
+
+@app.command()
+def join(
+    kit: KitFolder,
+    data: Annotated[str, typer.Option(metavar="PATH", help="This site's data, as in data.path.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For this site's models and checkpoints.")
+    ] = None,
+    config: OtherConfig = None,
+    overrides: Overrides = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only try the kit, the data and the model, offline.")
+    ] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Be one site of a federation, and train on its own data."""
+    from sealfed import display
+    from sealfed.deploy import member
+
+    _log_to_terminal(timed=True)
+    with _plain_errors("To join again, repeat the command."):
+        if check:
+            found = member.check(kit, data, config=config, overrides=overrides or ())
+            _console().print(display.data_table(found))
+            typer.echo("\nThis site is ready to join.")
+            return
+        if out is None:
+            raise ConfigError("Name a folder for this site's models, with --out DIR.")
+        result = member.join(
+            kit, data, out, config=config, overrides=overrides or (), overwrite=overwrite
+        )
+    _console().print(display.closing_table(result.summary))
+    typer.echo(f"\nThe run is in {out}")
+
+
+@app.command()
+def key(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> None:
+    """Make a secret key for the nodes of a Flower app that uses sealfed.flower."""
+    from sealfed.ckks.key import SecretKey
+    from sealfed.deploy.provisioning import write_secret
+
+    with _plain_errors():
+        write_secret(file, SecretKey.generate().to_bytes())
+    typer.echo(f"Give {file} to every node, and never to the server.")
+
+
+def _console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    # Names from users' files must stay text, so nothing is read as markup.
+    return Console(stderr=stderr, markup=False, emoji=False)
+
+
+def _log_to_terminal(timed: bool = False) -> "Console":
+    from rich.logging import RichHandler
+
+    notes = _console(stderr=True)
+    handler = RichHandler(console=notes, show_time=timed, show_path=False)
+    if not notes.is_terminal:
+        form = "%(asctime)s %(message)s" if timed else "%(message)s"
+        logging.basicConfig(format=form)
+    logging.basicConfig(format="%(message)s", handlers=[handler])
+    logging.getLogger("sealfed").setLevel(logging.INFO)
+    return notes
+
+
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _plain_errors(how_to_go_on: str = "") -> Iterator[None]:
+    # A service manager's stop is as orderly as Ctrl-C.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
+    except KeyboardInterrupt:
+        typer.echo(f"Stopped. {how_to_go_on}", err=True)
+        raise typer.Exit(130) from None
     except (SealfedError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)

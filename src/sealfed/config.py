@@ -269,6 +269,13 @@ class EvalConfig(_Section):
     shots: NonNegativeInt = 5
 
 
+class DeployConfig(_Section):
+    deadline: PositiveFloat = 3600
+    silence: float = Field(default=15, ge=1)
+    start_wait: NonNegativeFloat = 600
+    return_wait: NonNegativeFloat = 60
+
+
 class ProtectionConfig(_Section):
     name: Literal["ckks", "ckks-classic", "none"] = "ckks"
     outer: PositiveInt = 28
@@ -297,6 +304,7 @@ class Config(_Section):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     protection: ProtectionConfig = ProtectionConfig()
+    deploy: DeployConfig = DeployConfig()
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -344,6 +352,12 @@ class Config(_Section):
         for override in overrides:
             settings = _merged(settings, _anchored(_parse_override(override), Path()))
         return cls(**settings)
+
+    @classmethod
+    def of(cls, source: "Self | Mapping[str, Any] | str | Path | None") -> Self:
+        if isinstance(source, Mapping):
+            return cls(**source)
+        return cls.load(source) if isinstance(source, str | Path | None) else source
 
     def to_toml(self) -> str:
         return tomli_w.dumps(_anchored(self.model_dump(exclude_none=True), Path()))

@@ -5,8 +5,9 @@ It knows no method, model or key, and no network: a `Transport` carries its byte
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from sealfed import seeds, wire
 from sealfed.clock import Clock
@@ -53,29 +54,50 @@ class Coordinator:
     ) -> None:
         self._config, self._sites = config, sorted(sites)
         self._adders, self._transport, self._clock = adders, transport, clock
-        self._current: str | None = None  # A keyed digest of the global state.
+        self.digest: str | None = None  # Of the global state, under the sites' key.
         self._holders: set[str] = set()
 
     def open(self) -> Outcome:
         """Round 0, in which the sites agree on their labels, inputs and scaling."""
         return self._play("open", 0, self._sites)
 
-    def train(self, number: int) -> Outcome:
+    def train(self, number: int, present: Collection[str] | None = None) -> Outcome:
+        """A site that is drawn but not `present` gives its place to the next in the draw."""
         config = self._config
         count = max(config.min_sites, round(config.fraction * len(self._sites)))
         drawn = sorted(
             self._sites, key=lambda site: seeds.derive(config.seed, "draw", number, site)
         )
-        return self._play("train", number, sorted(drawn[:count]))
+        standing_in = [site for site in drawn if present is None or site in present]
+        return self._play("train", number, sorted({*drawn[:count], *standing_in[:count]}))
 
     def close(self) -> Outcome:
         """Every site gets the final model, personalises it and is scored."""
         return self._play("close", self._config.rounds + 1, self._sites)
 
+    def restore(self, digest: str, holders: Iterable[str]) -> None:
+        self.digest, self._holders = digest, set(holders)
+
+    def greet(self, sites: Sequence[str], facts: Mapping[str, Any]) -> set[str]:
+        """Returns the sites that accept the run. Each says which state it holds."""
+        replies = dict(self._ask(wire.pack("hello", facts), sites, Outcome("open", 0, sites)))
+        holders = {
+            site for site, reply in replies.items() if reply.header.get("digest") == self.digest
+        }
+        self._holders = self._holders - set(sites) | holders
+        return set(replies)
+
+    def dismiss(self, sites: Sequence[str], *, finished: bool) -> None:
+        """Even a site that missed the closing round gets the final model."""
+        outcome = Outcome("close", self._config.rounds + 1, sites)
+        if finished:
+            self._catch_up(sites, outcome)
+        list(self._ask(wire.pack("end", {"finished": finished}), sites, outcome))
+
     def _play(self, stage: str, number: int, sites: Sequence[str]) -> Outcome:
         outcome = Outcome(stage, number, sites)
-        present = self._catch_up(sites, outcome) if self._current else sites
-        message = wire.pack("round", {"stage": stage, "round": number, "digest": self._current})
+        present = self._catch_up(sites, outcome) if self.digest else sites
+        message = wire.pack("round", {"stage": stage, "round": number, "digest": self.digest})
         digests: dict[str, str] = {}
         while True:
             total, present = self._step(message, present, digests, outcome)
@@ -87,8 +109,8 @@ class Coordinator:
 
         outcome.sites = sorted(digests)
         self._require_quorum(outcome.sites, outcome)
-        [(self._current, _)] = Counter(map(digests.get, outcome.sites)).most_common(1)
-        self._holders = {site for site in digests if digests[site] == self._current}
+        [(self.digest, _)] = Counter(map(digests.get, outcome.sites)).most_common(1)
+        self._holders = {site for site in digests if digests[site] == self.digest}
         # At the start a difference is normal: one seed gives other last bits on other processors.
         if stage != "open" and (odd := sorted(digests.keys() - self._holders)):
             log.warning("%s: the global state differs at %s.", outcome.name, ", ".join(odd))
@@ -121,7 +143,7 @@ class Coordinator:
     def _catch_up(self, sites: Sequence[str], outcome: Outcome) -> list[str]:
         """Relay the global state to the sites that lack it. Returns those that now hold it."""
         if behind := [site for site in sites if site not in self._holders]:
-            request = wire.pack("fetch", {"digest": self._current})
+            request = wire.pack("fetch", {"digest": self.digest})
             offers = (self._ask(request, [holder], outcome) for holder in sorted(self._holders))
             states = (reply for offer in offers for _, reply in offer if reply.kind == "state")
             if state := next(states, None):

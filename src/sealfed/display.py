@@ -41,18 +41,26 @@ def progress(rounds: int, console: Console) -> Iterator[Callable[[Mapping[str, A
         task = bar.add_task("", total=rounds)
 
         def advance(line: Mapping[str, Any]) -> None:
-            kinds = [kind for kind in ("global", "personal") if line[kind]]
-            scores = [f"{kind} {_score(line[kind], brief=True)}" for kind in kinds]
-            bar.update(task, advance=1, description=", ".join(scores))
+            bar.update(task, completed=line["round"], description=brief_scores(line))
 
         yield advance
 
 
+def brief_scores(line: Mapping[str, Any]) -> str:
+    kinds = [kind for kind in ("global", "personal") if line[kind]]
+    return ", ".join(f"{kind} {_score(line[kind], brief=True)}" for kind in kinds)
+
+
+def data_table(data: Mapping[str, Any]) -> Table:
+    table = _table()
+    for row in _account(data):
+        table.add_row(*row)
+    return table
+
+
 def closing_table(summary: Mapping[str, Any]) -> Table:
     seconds, plaintext = summary["seconds"], summary["bytes_plaintext"]
-    table = Table(show_header=False, box=None, pad_edge=False)
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+    table = _table()
     table.add_row("Method", f"{summary['method']}, protection {summary['protection']}")
     table.add_row("Federation", f"{summary['sites']} sites, {summary['rounds']} rounds")
     for title, text in _account(summary["data"]):
@@ -84,6 +92,13 @@ def closing_table(summary: Mapping[str, Any]) -> Table:
             'That can give away training text: "lora" encrypts everything'
         )
     table.add_row("Server could read", readable)
+    return table
+
+
+def _table() -> Table:
+    table = Table(show_header=False, box=None, pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
     return table
 
 

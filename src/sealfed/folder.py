@@ -3,89 +3,97 @@
 import json
 import shutil
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from sealfed.checkpoints import Checkpoints, write_whole
+from sealfed.config import Config
 from sealfed.errors import ConfigError, DataError
-from sealfed.result import Result
-from sealfed.study import Study
 
 FORMAT = 1
 CARD = "model.json"
 
-_CONTENTS = ("summary.json", "config.toml", "global", "sites", "transcript", "rounds.jsonl")
+_OUTPUTS = ("summary.json", "config.toml", "global", "sites", "transcript", "checkpoint")
 _LONGEST_NAME = 200
 
 
 class RunFolder:
-    def __init__(self, path: Path, overwrite: bool) -> None:
+    def __init__(self, path: Path, overwrite: bool = False, resume: bool = False) -> None:
         """Checks the place, and touches nothing until `begin`."""
-        self.path = path
-        self._names: dict[str, str] = {}
+        self.path, self.checkpoints = path, Checkpoints(path / "checkpoint")
+        self.names: dict[str, str] = {}  # Each site's name as a file's.
+        self._lines = path / "rounds.jsonl"
         self._early: list[tuple[int, str, str, bytes]] = []  # Messages from before `begin`.
-        self._old = [path / name for name in _CONTENTS if (path / name).exists()]
-        if self._old and not (path / "rounds.jsonl").exists():
+        self._old = [
+            place for place in (*(path / n for n in _OUTPUTS), self._lines) if place.exists()
+        ]
+        if overwrite and resume:
+            raise ConfigError("A run can be resumed or replaced, but not both.")
+        if self._old and not self._lines.exists():
             raise ConfigError(
                 f"{self._old[0]} is not part of a run, and a run would replace it. "
                 "Choose another folder."
             )
-        if self._old and not overwrite:
+        self.resumes = resume and self.checkpoints.latest() is not None
+        if self.resumes:
+            self._old = []
+        elif resume and self._old and self._lines.stat().st_size:
+            raise ConfigError(f"{path} holds a run, but no checkpoint to go on from.")
+        elif self._old and not (overwrite or resume):
             raise ConfigError(
-                f"{path} already holds a run. Choose another folder, or replace the run with "
-                "--overwrite (from Python, overwrite=True)."
+                f"{path} already holds a run. Choose another folder, go on with the run with "
+                "--resume, or replace it with --overwrite (from Python, overwrite=True)."
             )
 
-    def begin(self, study: Study, from_python: Collection[str]) -> None:
-        self._names = _file_names(study.sites)
+    def begin(
+        self, config: Config, sites: Collection[str], from_python: Collection[str] = ()
+    ) -> None:
+        self.names = file_names(sites)
         note = f"# Given from Python, in place of the settings: {', '.join(from_python)}\n"
         settings = f"# A sealfed run, format {FORMAT}\n" + note * bool(from_python)
-        settings += study.config.to_toml()
         try:
-            for old in self._old:
+            while self._old:
+                old = self._old.pop(0)
                 shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "rounds.jsonl").touch(exist_ok=False)
-            (self.path / "config.toml").write_text(settings, encoding="utf-8")
+            self._lines.touch()
+            write_whole(self.path / "config.toml", (settings + config.to_toml()).encode())
+            (self.path / "summary.json").unlink(missing_ok=True)
         except OSError as error:
             raise ConfigError(f"Cannot write the run to {self.path}: {error.strerror}.") from None
         while self._early:
             self.record(*self._early.pop())
 
     def add_round(self, line: Mapping[str, Any]) -> None:
-        with (self.path / "rounds.jsonl").open("a", encoding="utf-8") as file:
+        with self._lines.open("a", encoding="utf-8") as file:
             print(json.dumps(line), file=file)
 
+    def rounds_until(self, number: int) -> list[dict[str, Any]]:
+        """The lines up to a checkpoint's round. A crash can leave more, or part of one."""
+        whole = self._lines.read_text(encoding="utf-8").split("\n")[:-1]
+        return [line for line in map(json.loads, whole) if line["round"] <= number]
+
+    def cut_back(self, lines: list[dict[str, Any]], exchanges: int) -> None:
+        write_whole(self._lines, "".join(json.dumps(line) + "\n" for line in lines).encode())
+        for file in self.path.glob("transcript/*.sfed"):
+            if int(file.name.partition("-")[0]) > exchanges:
+                file.unlink()
+
     def record(self, exchange: int, way: str, site: str, message: bytes) -> None:
-        if not self._names:
+        if not self.names:
             self._early.append((exchange, way, site, message))
             return
         (self.path / "transcript").mkdir(exist_ok=True)
-        name = f"{exchange:06}-{way}-{self._names[site]}.sfed"
+        name = f"{exchange:06}-{way}-{self.names[site]}.sfed"
         (self.path / "transcript" / name).write_bytes(message)
-
-    def save_models(self, result: Result) -> None:
-        """Each model gets all that it takes to predict, so its folder can travel alone."""
-        card = {"format": FORMAT, "model": result.config.model.name, **asdict(result.schema)}
-        card["scaling"] = {name: part.tolist() for name, part in result.scaling.items()} or None
-        places = {site: self.path / "sites" / name for site, name in self._names.items()}
-        for site, place in [(None, self.path / "global"), *places.items()]:
-            if (state := result.tensors(site)) is None:
-                continue
-            place.mkdir(parents=True)
-            result.weights.save(state, place)
-            scores = result.site_scores.get(site) if site else None
-            _write_json(place / CARD, card | {"site": site, "scores": scores})
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """summary.json comes last and whole, so it marks a finished run."""
-        draft = self.path / "summary.json.part"
-        _write_json(draft, summary)
-        draft.replace(self.path / "summary.json")
+        write_json(self.path / "summary.json", summary)
 
 
-def _file_names(sites: Collection[str]) -> dict[str, str]:
+def file_names(sites: Collection[str]) -> dict[str, str]:
     """Percent-encoded, so that no name is a path and no two share a file on any file system."""
     names: dict[str, str] = {}
     taken: dict[str, str] = {}
@@ -98,5 +106,5 @@ def _file_names(sites: Collection[str]) -> dict[str, str]:
     return names
 
 
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_whole(path, (json.dumps(content, indent=2, default=str) + "\n").encode())

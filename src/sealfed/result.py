@@ -1,6 +1,6 @@
 """What a run gives back."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from sealfed.config import Config
 from sealfed.data import scaling
 from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError
+from sealfed.folder import CARD, FORMAT, RunFolder, write_json
 from sealfed.rounds import models
 from sealfed.state import State, Tensors
 from sealfed.weights import Weights
@@ -55,6 +56,19 @@ class Result:
     def standardise(self, inputs: torch.Tensor) -> torch.Tensor:
         """A batch of raw inputs, scaled as they were for training."""
         return scaling.standardise(self.scaling, inputs) if self.scaling else inputs
+
+    def save(self, folder: RunFolder) -> None:
+        """Each model gets all that it takes to predict, so its folder can travel alone."""
+        card = {"format": FORMAT, "model": self.config.model.name, **asdict(self.schema)}
+        card["scaling"] = {name: part.tolist() for name, part in self.scaling.items()} or None
+        places = {site: folder.path / "sites" / name for site, name in folder.names.items()}
+        for site, place in [(None, folder.path / "global"), *places.items()]:
+            if (state := self.tensors(site)) is None:
+                continue
+            place.mkdir(parents=True, exist_ok=True)
+            self.weights.save(state, place)
+            scores = self.site_scores.get(site) if site else None
+            write_json(place / CARD, card | {"site": site, "scores": scores})
 
     def _latest(self) -> State:
         return max(self.states.values(), key=lambda state: state.round)

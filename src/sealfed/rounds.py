@@ -1,6 +1,5 @@
 """What a site does in each stage of a run: agree on the data, follow the method, take scores."""
 
-import json
 import logging
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,6 @@ import torch
 from sealfed import seeds
 from sealfed.clock import Clock
 from sealfed.data import agreeing, scaling
-from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError
 from sealfed.methods.base import Learner, Round, Steps
 from sealfed.protection.base import Reveal, Share, Tally
@@ -40,11 +38,10 @@ class Rounds:
     def play(self, stage: str, number: int, state: State) -> Play:
         self.own_scores, self.federation_scores = {}, {}
         if stage == "open":
-            state = replace(
-                state, schema=(yield from self.draft.holdings.agree(self.name)).to_json()
-            )
+            schema = yield from self.draft.holdings.agree(self.name)
+            state = replace(state, schema=schema.to_json())
         # A site that joins late gets the schema and the shared tensors by relay.
-        study = self.draft.study or self.draft.settle(Schema.parse(json.loads(state.schema)))
+        study = self.draft.settle(state.schema)
         start, data = study.start, study.sites[self.name]
         state = replace(
             state, shared=state.shared or start.shared, personal=state.personal or start.personal

@@ -74,8 +74,13 @@ class Site:
             raise MessageError("It does not hold the current global state, and will catch up.")
         if message.kind == "fetch":
             return self.state.seal(self._key, message.id)
+        stage, number = message.field("stage", str), message.field("round", int)
+        last = self._config.rounds
+        due = {"open": [0], "train": range(self.state.round + 1, last + 1), "close": [last + 1]}
+        if number not in due.get(stage, ()) or (self.opening and self.state.round):
+            raise MessageError(f"Round {number} is not due under this site's own config.")
         self._line = Line(message.id, dict(self.state.digits), self._clock)
-        self._round = self._play(message.field("stage", str), message.field("round", int))
+        self._round = self._play(stage, number)
         return self._advance(self._round, None)
 
     def _resume(self, total: wire.Message, data: bytes) -> bytes:

@@ -31,6 +31,7 @@ class State:
     round: int = 0
     rounds_trained: int = 0
     schema: str = ""  # As JSON, once the sites have agreed on it.
+    terms: str = ""  # As JSON: the settings that deployed sites found they had in common.
 
     def digest(self, key: SecretKey) -> str:
         """Lets the server see which sites agree. Without the key it cannot test a guess."""
@@ -44,11 +45,9 @@ class State:
 
     def seal(self, key: SecretKey, topic: str) -> bytes:
         """The common part, under AES-GCM, for a site that is behind."""
-        tensors = {name: tensor.contiguous().clone() for name, tensor in self._common().items()}
-        content = wire.pack("common-state", {}, [self._counters(), safetensors.torch.save(tensors)])
         nonce = os.urandom(_NONCE_BYTES)
         encryptor = Cipher(algorithms.AES(key.derive("relay")), modes.GCM(nonce)).encryptor()
-        sealed = encryptor.update(content) + encryptor.finalize()
+        sealed = encryptor.update(self.common_bytes()) + encryptor.finalize()
         return wire.pack("state", {"topic": topic}, [nonce, sealed, encryptor.tag])
 
     def caught_up(self, key: SecretKey, message: wire.Message) -> "State":
@@ -60,20 +59,36 @@ class State:
             content = decryptor.update(sealed) + decryptor.finalize()
         except (InvalidTag, ValueError):
             raise MessageError("The relayed state was altered, or has another key.") from None
-        counters, stored = map(bytes, wire.unpack(content, "common-state").parts)
-        number, digits, *schema = json.loads(counters)
+        return self.with_common(content)
+
+    def common_bytes(self) -> bytes:
+        return wire.pack("common-state", {}, [self._counters(), _saved(self._common())])
+
+    def personal_bytes(self) -> bytes:
+        return wire.pack("personal-state", {}, [_saved(self.personal)])
+
+    def with_common(self, data: bytes) -> "State":
+        counters, stored = map(bytes, wire.unpack(data, "common-state").parts)
+        number, digits, *agreed = json.loads(counters)
         groups: dict[str, Tensors] = {"shared": {}, "scaling": {}}
         for path, tensor in safetensors.torch.load(stored).items():
             group, _, name = path.partition("/")
             groups[group][name] = tensor
-        common = {"digits": digits, "round": number, "schema": "".join(schema)}
-        return replace(self, shared=groups["shared"], scaling=groups["scaling"], **common)
+        shared, scaling = groups.values()
+        return State(shared, self.personal, scaling, digits, number, self.rounds_trained, *agreed)
+
+    def with_personal(self, data: bytes) -> "State":
+        [stored] = wire.unpack(data, "personal-state").parts
+        return replace(self, personal=safetensors.torch.load(bytes(stored)))
 
     def _counters(self) -> bytes:
-        return json.dumps(
-            [self.round, self.digits, *filter(None, [self.schema])], sort_keys=True
-        ).encode()
+        agreed = filter(None, [self.schema, self.terms])
+        return json.dumps([self.round, self.digits, *agreed], sort_keys=True).encode()
 
     def _common(self) -> Tensors:
         groups = {"shared": self.shared, "scaling": self.scaling}
         return {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
+
+
+def _saved(tensors: Tensors) -> bytes:
+    return safetensors.torch.save({name: t.contiguous().clone() for name, t in tensors.items()})

@@ -1,5 +1,6 @@
 """Everything that a run needs: its data as read, and then the model that the sites agree on."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Holdings(Protocol):
 
     names: list[str]
     left_out: Counter[str]
+    terms: dict[str, Any]  # What other sites' data must have in common with it.
 
     def agree(self, name: str) -> Asking[Schema]:
         """One site's part in finding what all sites' models take and give."""
@@ -35,6 +37,14 @@ class Holdings(Protocol):
     def described(self, schema: Schema) -> Schema: ...
 
     def examples(self, schema: Schema) -> dict[str, SiteData]: ...
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Who a deployed site is. All the rows that it reads are its own."""
+
+    name: str
+    everyone: list[str]
 
 
 @dataclass(frozen=True)
@@ -81,11 +91,13 @@ class Draft:
     equip: Callable[[Schema], Setup]
     from_python: list[str] = field(default_factory=list)  # What config.toml cannot describe.
     study: Study | None = None
+    _agreed: str = ""
 
-    def settle(self, agreed: Schema) -> Study:
-        """Built and checked once, for all the sites in this process."""
-        if self.study is None:
-            schema = self.holdings.described(agreed)
+    def settle(self, agreed: str) -> Study:
+        """From a schema's JSON. It is built and checked once, for all the sites in this process."""
+        if self.study is None or agreed != self._agreed:
+            schema, self._agreed = self.holdings.described(Schema.parse(json.loads(agreed))), agreed
+            self.study = None
             data = self.holdings.examples(schema)
             torch.manual_seed(seeds.derive(self.config.seed, "model"))
             setup = self.equip(schema)
@@ -104,6 +116,7 @@ def prepare(
     sites: Mapping[str, Any] | None = None,
     loss: Loss | None = None,
     method: methods.MethodSource | None = None,
+    seat: Seat | None = None,
 ) -> Draft:
     given = {"model": model, "sites": sites, "loss": loss, "method": method}
     chosen = methods.resolve(method or config.method.name)
@@ -117,7 +130,7 @@ def prepare(
             )
         from sealfed.language import setup  # transformers is slow to import.
 
-        holdings, equip = setup.prepare(config, sites)
+        holdings, equip = setup.prepare(config, sites, seat)
     else:
         source = config.model.name if model is None else model
         builder = None if source is None else models.resolve(source)
@@ -126,11 +139,11 @@ def prepare(
         if sites is None:
             from sealfed.data import files  # pandas is slow to import, and only files need it.
 
-            holdings = files.Files(config)
+            holdings = files.Files(config, seat.name if seat else None)
         else:
             holdings = examples.Given(sites, not builder or models.takes(builder, "classes"))
         equip = partial(_ordinary, config, builder, loss)
-    examples.check_sites(holdings.names, config.min_sites)
+    examples.check_sites(seat.everyone if seat else holdings.names, config.min_sites)
     from_python = [part for part, value in given.items() if value is not None]
     return Draft(config, holdings, chosen, equip, from_python)
 

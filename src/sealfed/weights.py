@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from sealfed.checkpoints import write_whole
 from sealfed.errors import ConfigError
 from sealfed.state import Tensors
 
@@ -16,6 +17,8 @@ class Weights:
 
     They are read out on the CPU, in float32 or wider: bfloat16 would lose most of a small update.
     """
+
+    file = "model.safetensors"
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -67,8 +70,7 @@ class Weights:
         return model
 
     def save(self, state: Tensors, place: Path) -> None:
-        file = place / "model.safetensors"
-        safetensors.torch.save_file(self.export(state), file, {"format": "pt"})
+        write_whole(place / self.file, safetensors.torch.save(self.export(state), {"format": "pt"}))
 
     def _live(self) -> Tensors:
         # Looked up afresh, since a module may replace a buffer instead of changing it.

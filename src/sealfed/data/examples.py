@@ -115,6 +115,7 @@ class Given:
     def __init__(self, sites: Mapping[str, Any], count_classes: bool) -> None:
         self._sites, self.schema = _from_python(sites, count_classes)
         self.names, self.left_out = list(self._sites), Counter[str]()
+        self.terms: dict[str, Any] = {}
 
     def agree(self, name: str) -> Asking[Schema]:
         yield from ()

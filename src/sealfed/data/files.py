@@ -1,6 +1,7 @@
 """Sites whose examples are in files: a table, images or text, with a label."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from sealfed.data import images, pool, sources
 from sealfed.data.agreeing import Asking
 from sealfed.data.examples import Selection, SiteData
 from sealfed.data.images import Images
+from sealfed.data.places import loosely
 from sealfed.data.schema import Schema
 from sealfed.data.tables import Table
 from sealfed.data.targets import Targets
@@ -25,7 +27,7 @@ _CELEBA_SIZE, _SENT140_WORDS, _WORDS = 84, 25, 128
 
 
 class Files:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, own: str | None = None) -> None:
         data, label = config.data, config.data.label_column
         named = [*(data.features or ()), *(data.ignore or ()), *(data.categories or ())]
         named += [
@@ -34,16 +36,19 @@ class Files:
         ]
         tables = pool.read(data, [label, *named])
         sources.require(tables[0].rows, [label, *named])
-        self.pool = pool.divide(tables, data, label, config.seed)
+        self.pool = pool.divide(tables, data, label, config.seed, own)
         self.names, self.left_out = list(self.pool.sites), self.pool.left_out
         table = self.pool.table
-        roles = {label, self.pool.owner or tables[0].owner, data.group, *(data.ignore or ())}
+        roles = {label, data.site, tables[0].owner, data.group, *(data.ignore or ())}
         if clash := {label, *(data.ignore or ())}.intersection(data.features or ()):
             raise ConfigError(
                 f'data.features names "{min(clash)}", which is the label or is ignored.'
             )
         self._offered = data.features or [name for name in table if name not in roles]
         self._inputs = _inputs(table, self._offered, config)
+        self.terms: dict[str, Any] = {"the kind of input": type(self._inputs).__name__.lower()}
+        if isinstance(self._inputs, Table):
+            self.terms |= {f'the column "{loosely(name)}"': "present" for name in self._offered}
         self._targets = Targets(table[label], data)
         self._reading = data.model_dump(include=READING, exclude_defaults=True)
 
@@ -55,6 +60,15 @@ class Files:
 
     def described(self, schema: Schema) -> Schema:
         """With what only this process knows: how its files are read, and their other columns."""
+        # Sites may spell a column's name in their own ways.
+        spelt = {loosely(name): name for name in self._offered}
+        own = {
+            n: n if n in self.pool.table else spelt.get(loosely(n), n)
+            for n in schema.features or ()
+        }
+        columns = [replace(feature, name=own[feature.name]) for feature in schema.columns]
+        features = list(own.values()) if columns else self._inputs.names
+        schema = replace(schema, columns=columns, features=features, label=self._targets.name)
         others = dict.fromkeys(self._offered, f"the input is the {schema.kind}")
         unused = {name: why for name, why in others.items() if name not in (schema.features or ())}
         return replace(schema, unused=unused | schema.unused, reading=self._reading)

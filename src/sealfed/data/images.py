@@ -46,7 +46,7 @@ def holds_images(column: pd.Series, folder: str | None, *, surely: bool = False)
 class Images:
     def __init__(self, column: pd.Series, folder: str | None, size: list[int] | None) -> None:
         self._cells, self._places, self._size = column.tolist(), column.index, size
-        self._name, self._folder, self._homes = str(column.name), folder, dict[str, Path]()
+        self.names, self._folder, self._homes = [str(column.name)], folder, dict[str, Path]()
 
     def agree(self, rows: Rows) -> agreeing.Asking[dict[str, Any]]:
         """Images keep their size if all have the same and it is small. Only headers are read."""
@@ -61,7 +61,7 @@ class Images:
             sides *= min(1, _RESIZED / sides.max())
         height, width = (2 * self._size)[:2] if self._size else map(round, sides.clip(min=1))
         shape = 3 if coloured else 1, height, width
-        return {"kind": "image", "shape": shape, "features": [self._name]}
+        return {"kind": "image", "shape": shape, "features": self.names}
 
     def encoded(self, schema: Schema, *, warn: bool = False) -> Inputs:
         """Pixels from 0 to 255, as (rows, channels, height, width)."""

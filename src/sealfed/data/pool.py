@@ -22,7 +22,6 @@ Parts = dict[str, tuple[Rows, Rows]]
 class Pool:
     table: pd.DataFrame
     sites: Parts
-    owner: str | None = None
     left_out: Counter[str] = field(default_factory=Counter)
 
 
@@ -38,14 +37,21 @@ def read(config: DataConfig, expected: Iterable[str], *, as_text: bool = False) 
     return tables
 
 
-def divide(tables: list[Table], config: DataConfig, label: str | None, seed: int) -> Pool:
-    """Only the rows that some site will use are kept."""
+def divide(
+    tables: list[Table], config: DataConfig, label: str | None, seed: int, own: str | None = None
+) -> Pool:
+    """Only the rows that some site will use are kept. A deployed site, `own`, has them all."""
     left_out = sum((table.left_out for table in tables), Counter[str]())
     owner = None if config.split else config.site or tables[0].owner
     train, *given = (_labelled(table.rows, config, label, left_out) for table in tables)
+    if own:
+        train, *given = (_own_rows(table, owner, own, left_out) for table in (train, *given))
+        owner = None
     sources.require(train, list(filter(None, [owner, config.group])))
     groups, held = _groups(train, config, seed)
-    if config.split:
+    if own:
+        owned = {own: np.arange(len(train))}
+    elif config.split:
         strata = targets.Targets(train[label], config).strata if label else np.zeros_like(groups)
         owned = splits.at_random(strata, groups, config, seed)
     else:
@@ -62,14 +68,16 @@ def divide(tables: list[Table], config: DataConfig, label: str | None, seed: int
         sites[name] = rows, test
     table = train
     for test_table in given:
-        sources.require(test_table, [name for name in train if name not in (owner, config.group)])
+        sources.require(
+            test_table, [name for name in train if name not in (config.site, owner, config.group)]
+        )
         table = pd.concat([train, test_table[train.columns.intersection(test_table.columns)]])
         for name, rows in _dealt(test_table, owner, config, list(sites), left_out).items():
             sites[name] = sites[name][0], len(train) + rows
 
     kept = np.sort(np.concatenate([part for parts in sites.values() for part in parts]))
     sites = {name: (kept.searchsorted(a), kept.searchsorted(b)) for name, (a, b) in sites.items()}
-    return Pool(table if len(kept) == len(table) else table.iloc[kept], sites, owner, left_out)
+    return Pool(table if len(kept) == len(table) else table.iloc[kept], sites, left_out)
 
 
 def _labelled(
@@ -84,6 +92,16 @@ def _labelled(
     left_out["no label"] += int(labels.isna().sum())
     table = table.assign(**{label: labels})
     return table[labels.notna()] if labels.hasnans else table
+
+
+def _own_rows(
+    table: pd.DataFrame, owner: str | None, own: str, left_out: Counter[str]
+) -> pd.DataFrame:
+    """A pooled file can stand in for a site's own, if its site column has that site's name."""
+    if owner not in table or not (mine := splits.names_in(table[owner]) == own).any():
+        return table
+    left_out["of another site"] += int((~mine).sum())
+    return table[mine]
 
 
 def _groups(table: pd.DataFrame, config: DataConfig, seed: int) -> tuple[Rows, np.ndarray]:
@@ -123,7 +141,7 @@ def _dealt(
     left_out: Counter[str],
 ) -> dict[str, Rows]:
     """A given test set goes to the sites that it names. If it names none, all get a share."""
-    if not config.split and (owner is None or owner in test):
+    if len(sites) > 1 and not config.split and (owner is None or owner in test):
         names = splits.names_in(test[owner]) if owner else splits.file_names(test)
         if len(known := np.flatnonzero(names.isin(sites))):
             left_out["a test row of no site"] += len(test) - len(known)

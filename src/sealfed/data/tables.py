@@ -47,6 +47,7 @@ class _Survey(NamedTuple):
 class Table:
     def __init__(self, table: pd.DataFrame, names: Sequence[str], config: DataConfig) -> None:
         self._columns = {name: Column.of(table, name, config) for name in names}
+        self.names = list(names)
         self._categorical = set(config.categories or ())
         self._named = self._categorical | set(config.features or ())
 

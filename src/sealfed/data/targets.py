@@ -43,6 +43,7 @@ def merged(labels: pd.Series, config: DataConfig) -> pd.Series:
 class Targets:
     def __init__(self, labels: pd.Series, config: DataConfig) -> None:
         self._column, self._config = Column(labels), config
+        self.name = self._column.name
         self._positions: dict[tuple[str, ...], Rows] = {}  # All simulated sites ask for the same.
 
     @property
@@ -114,7 +115,9 @@ class Targets:
         found.sort(key=lambda each: (each[1], -len(str(each[0]))))
         spellings = [spelling for spelling, _ in found]
         labels = dict(zip(cells.keys(pd.Series(spellings, dtype=object)), spellings, strict=True))
-        _require_classes(column.name, len(labels))
+        # A site that checks its data alone may well have only one class.
+        if found[-1][1] > 1 or len(labels) > 1:
+            _require_classes(column.name, len(labels))
         seen: dict[str, str] = {}
         for key in labels:
             if (other := seen.setdefault(key.lower(), key)) != key and not self._config.task:

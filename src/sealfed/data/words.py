@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 import xxhash
 
+from sealfed.data.agreeing import Asking
 from sealfed.data.cells import Rows
 from sealfed.data.examples import Inputs
 from sealfed.data.schema import Schema
@@ -25,14 +26,15 @@ _TOKEN = re.compile(rf"{WORD}|[^\w\s]")
 class Words:
     def __init__(self, column: pd.Series, length: int, vocabulary: int) -> None:
         self._column, self._length, self._vocabulary = column, length, vocabulary
+        self.names = [str(column.name)]
 
-    def agree(self, rows: Rows) -> Any:
+    def agree(self, rows: Rows) -> Asking[dict[str, Any]]:
         """The config settles everything."""
         yield from ()
         return {
             "kind": "text",
             "shape": (self._length,),
-            "features": [self._column.name],
+            "features": self.names,
             "vocabulary": self._vocabulary,
         }
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import peft
-import safetensors.torch
 import torch
 from peft.tuners import lora
 from torch import nn
@@ -24,6 +23,8 @@ _PREFIX, _ACTIVE = "base_model.model.", "default"
 
 class Adapter(Weights):
     """Reads and loads the form that `parts` describes. What trains is float32 on any base."""
+
+    file = WEIGHTS_FILE
 
     def __init__(self, model: Any, settings: MethodConfig, new_base: Callable[[], Any]) -> None:
         self.model, self._settings, self._new_base = model, settings, new_base
@@ -76,7 +77,7 @@ class Adapter(Weights):
         return model
 
     def save(self, state: Tensors, place: Path) -> None:
-        safetensors.torch.save_file(self.export(state), place / WEIGHTS_FILE, {"format": "pt"})
+        super().save(state, place)
         config = self._config_of(state)
         config.inference_mode = True
         config.save_pretrained(place)

@@ -17,16 +17,20 @@ from sealfed.language.pretrained import Base
 from sealfed.language.sites import Corpus
 from sealfed.language.writer import Writer
 from sealfed.state import Tensors
-from sealfed.study import Setup
+from sealfed.study import Seat, Setup
 
 DEFAULT_RANK = 8
 
 
 def prepare(
-    config: Config, given: Mapping[str, Any] | None
+    config: Config, given: Mapping[str, Any] | None, seat: Seat | None
 ) -> tuple[Corpus, Callable[[Schema], Setup]]:
-    corpus = Corpus(config, given)
-    ranks = _ranks(config.method.ranks or [DEFAULT_RANK], corpus.names)
+    corpus = Corpus(config, given, seat.name if seat else None)
+    setting, names = config.method.ranks or [DEFAULT_RANK], corpus.names
+    if seat:
+        # A table may name sites that were added after this one's kit was made.
+        names = [seat.name, *setting] if isinstance(setting, dict) else seat.everyone
+    ranks = _ranks(setting, names)
     if config.eval.mmlu and corpus.form.label:
         raise ConfigError("eval.mmlu is for models that write, and this one is a classifier.")
     mmlu = Mmlu(config.eval.mmlu, config.eval.shots) if config.eval.mmlu else None

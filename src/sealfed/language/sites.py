@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Corpus:
-    def __init__(self, config: Config, given: Mapping[str, Any] | None) -> None:
+    def __init__(self, config: Config, given: Mapping[str, Any] | None, own: str | None) -> None:
         self._config, data = config, config.data
         if data.task == "regression":
             raise ConfigError(
@@ -36,12 +36,15 @@ class Corpus:
             tables = pool.read(data, forms.expected(data), as_text=True)
             self.form = forms.resolved(data, tables[0].rows.columns)
             sources.require(tables[0].rows, forms.needed(self.form))
-            self._pool = pool.divide(tables, data, self.form.label, config.seed)
+            self._pool = pool.divide(tables, data, self.form.label, config.seed, own)
         else:
             self._pool = _from_python(given, forms.expected(data))
             self.form = forms.resolved(data, self._pool.table.columns)
             sources.require(self._pool.table, forms.needed(self.form))
         self.names, self.left_out = list(self._pool.sites), self._pool.left_out
+        self.terms: dict[str, Any] = {
+            "the form of the text": [key for key in forms.KEYS if getattr(self.form, key)]
+        }
         self._targets = None
         if label := self.form.label:
             labels = self._pool.table[label]

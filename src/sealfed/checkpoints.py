@@ -1,0 +1,87 @@
+"""Checkpoints that a crash or a full disk cannot spoil. docs/formats.md describes their files."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sealfed import wire
+from sealfed.errors import DataError
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    round: int
+    facts: dict[str, Any]
+    files: dict[str, Path]
+
+    def read(self, name: str) -> bytes:
+        return self.files[name].read_bytes()
+
+
+class Checkpoints:
+    """Each is a list of files, and counts once that list is in place. The last two are kept."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def save(self, number: int, facts: Mapping[str, Any], changed: Mapping[str, bytes]) -> None:
+        """Messages that are not in `changed` carry over from the checkpoint before."""
+        self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        before = self.latest(number - 1)
+        files = {name: file.name for name, file in before.files.items()} if before else {}
+        kept = {*files.values(), self._list(before.round).name} if before else set()
+        for name, message in changed.items():
+            files[name] = f"{wire.unpack(message).id}.sfed"
+            write_whole(self._folder / files[name], message)
+        content = {"format": FORMAT, "facts": facts, "files": files}
+        self._sync()
+        write_whole(self._list(number), json.dumps(content).encode())
+        self._sync()
+        kept |= {*files.values(), self._list(number).name}
+        # Lists go first, so that none is ever left without its files.
+        for file in sorted(self._folder.iterdir(), key=lambda file: file.suffix != ".json"):
+            if file.name not in kept:
+                file.unlink()
+
+    def latest(self, at_most: float = float("inf")) -> Checkpoint | None:
+        numbers = (int(file.stem[-6:]) for file in self._folder.glob("round-??????.json"))
+        number = max((number for number in numbers if number <= at_most), default=None)
+        if number is None:
+            return None
+        try:
+            content = json.loads(self._list(number).read_bytes())
+            if content["format"] == FORMAT:
+                files = {name: self._folder / file for name, file in content["files"].items()}
+                return Checkpoint(number, content["facts"], files)
+        except (KeyError, TypeError, ValueError):
+            raise DataError(f"The checkpoint {self._list(number)} is damaged.") from None
+        raise DataError(f"The checkpoint {self._list(number)} needs a later sealfed.")
+
+    def _list(self, number: int) -> Path:
+        return self._folder / f"round-{number:06}.json"
+
+    def _sync(self) -> None:
+        if os.name == "posix":
+            descriptor = os.open(self._folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """The file has its old content or its new one, whenever the writer stops."""
+    draft = path.with_name(f"{path.name}.part")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,93 @@
+"""Sites check that they are in one study. The server sees nothing of what they compare."""
+
+import json
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+import torch
+import xxhash
+
+from sealfed import terms
+from sealfed.data import agreeing
+from sealfed.data.agreeing import Asking
+from sealfed.errors import ConfigError
+from sealfed.rounds import Rounds
+from sealfed.site import Play
+from sealfed.state import State
+from sealfed.study import Draft, Study
+from sealfed.terms import Terms
+
+_LONGEST_SHOWN = 80
+
+
+class CheckedRounds(Rounds):
+    """The agreed terms become part of the common state, for sites that join later."""
+
+    def play(self, stage: str, number: int, state: State) -> Play:
+        if stage != "open":
+            return (yield from super().play(stage, number, state))
+        settings = _of_settings(self.draft)
+        yield from _with_the_majority(settings)
+        state = yield from super().play(stage, number, State({}))
+        model = _of_model(self.draft.settle(state.schema))
+        yield from _with_the_majority(model)
+        return replace(state, terms=json.dumps([settings, model], sort_keys=True))
+
+
+def require_fit(draft: Draft, state: State) -> None:
+    """For a site that was not at the opening, or has restarted since."""
+    settings, model = json.loads(state.terms)
+    _require_alike(_of_settings(draft), settings)
+    _require_alike(_of_model(draft.settle(state.schema)), model)
+
+
+def _with_the_majority(own: Terms) -> Asking[None]:
+    """A site that differs from most stops, and the others go on. In a tie, all stop."""
+    digest = xxhash.xxh3_128_digest(json.dumps(own, sort_keys=True).encode())
+    sites, *total = yield from agreeing.total([1, *digest])
+    if [round(number) for number in total] == [round(sites) * byte for byte in digest]:
+        return
+    held = yield from agreeing.union([*own.items(), None])
+    sites = next(count for item, count in held if item is None)
+    items = [(item, count) for item, count in held if item is not None]
+    others = {key: value for (key, value), count in items if 2 * count > sites}
+    # In a tie there is no majority to compare with, so show what some other site has.
+    others |= {
+        k: v
+        for (k, v), count in items
+        if k not in others and own.get(k) != v and (k in own or 2 * count == sites)
+    }
+    _require_alike(own, others)
+
+
+def _require_alike(own: Terms, others: Terms) -> None:
+    if odd := terms.differences(own, others, "at other sites"):
+        raise ConfigError(f"This site is not set up as the others are: {odd}.")
+
+
+def _of_settings(draft: Draft) -> Terms:
+    found = terms.of_sites(draft.config) | draft.holdings.terms | {"sealfed": version("sealfed")}
+    return {key: _brief(value) for key, value in found.items()}
+
+
+def _of_model(study: Study) -> Terms:
+    """Frozen weights are never sent, so a few of each stand in, as bfloat16 would hold them."""
+    shapes = {
+        name: tensor.shape for name, tensor in (study.start.shared | study.start.personal).items()
+    }
+    frozen = [
+        parameter.detach().flatten()[:4].to("cpu", torch.bfloat16).tolist()
+        for name, parameter in study.trainer.model.named_parameters()
+        if not parameter.requires_grad and "original_module" not in name
+    ]
+    return {"the model's shape": _digest(shapes), "the model's frozen weights": _digest(frozen)}
+
+
+def _brief(value: Any) -> Any:
+    text = json.dumps(value, sort_keys=True, default=str)
+    return json.loads(text) if len(text) <= _LONGEST_SHOWN else f"{text[:40]}... ({_digest(value)})"
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())

@@ -1,0 +1,202 @@
+"""`sealfed join`: one site, which obeys its own config and keeps its state across restarts."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sealfed import terms, wire
+from sealfed.ckks.classic import ClassicKey
+from sealfed.ckks.key import SecretKey
+from sealfed.coordinator import Outcome
+from sealfed.deploy import agreement, kits
+from sealfed.deploy.kits import Kit
+from sealfed.deploy.node import Node
+from sealfed.errors import ConfigError, FederationError, explain
+from sealfed.folder import RunFolder
+from sealfed.home import Home, repeatably
+from sealfed.ledger import Ledger
+from sealfed.protection import leader
+from sealfed.protection.base import Tally
+from sealfed.result import Result
+from sealfed.state import State
+from sealfed.study import Seat, prepare
+
+log = logging.getLogger(__name__)
+
+
+def join(
+    kit: str | Path,
+    data: str | Path,
+    out: str | Path,
+    *,
+    config: str | Path | None = None,
+    overrides: Iterable[str] = (),
+    overwrite: bool = False,
+) -> Result:
+    """Take part until the run ends. If `out` holds this site's unfinished run, it goes on."""
+    unfinished = not overwrite and not Path(out, "summary.json").exists()
+    with repeatably():
+        member = _Member(kit, data, config, overrides, RunFolder(Path(out), overwrite, unfinished))
+        return member.run()
+
+
+def check(
+    kit: str | Path,
+    data: str | Path,
+    *,
+    config: str | Path | None = None,
+    overrides: Iterable[str] = (),
+) -> dict[str, Any]:
+    """Try the kit, the config, the data and the model with no server, and say what was read."""
+    with repeatably():
+        return _Member(kit, data, config, overrides, None).open_alone()
+
+
+class _Member:
+    def __init__(
+        self,
+        kit: str | Path,
+        data: str | Path,
+        config: str | Path | None,
+        overrides: Iterable[str],
+        folder: RunFolder | None,
+    ) -> None:
+        opened = Kit.open(kit, "site")
+        self._card, self._node = opened.card, Node(opened)
+        self._config = opened.config(
+            config, [*overrides, f"data.path={json.dumps(str(data), ensure_ascii=False)}"]
+        )
+        self._key = SecretKey.from_bytes(opened.read(kits.SECRET))
+        is_classic = self._config.protection.name == "ckks-classic"
+        pair = ClassicKey.from_bytes(opened.read(kits.CLASSIC)) if is_classic else None
+        protection = leader.for_sites(self._config.protection, self._key, pair)
+        self._draft = prepare(self._config, seat=Seat(self._card.name, self._card.sites))
+        self._ledger = Ledger(folder)
+        self._home = Home(self._draft, self._key, protection, self._ledger, agreement.CheckedRounds)
+        self._site = self._home.sites[self._card.name]
+        self._outcome = Outcome("open", 0, [])
+        self._run: str | None = None
+        self._has_saved = bool(folder and folder.resumes)
+
+    def open_alone(self) -> dict[str, Any]:
+        play, answer = self._home.work[self._card.name].play("open", 0, State({})), None
+        with suppress(StopIteration):
+            while True:
+                request = play.send(answer)  # type: ignore[arg-type]
+                assert isinstance(request, Tally)
+                answer = request.numbers, 1
+        return self._home.study.account(self._draft.holdings.left_out)
+
+    def run(self) -> Result:
+        try:
+            with self._node.connected(self._config.deploy.silence):
+                while (result := self._exchange()) is None:
+                    pass
+        except BaseException:
+            with suppress(OSError):
+                if self._ledger.rounds:
+                    self._home.result()
+            raise
+        return result
+
+    def _exchange(self) -> Result | None:
+        """Answer one message. Whatever stops this site, the server hears only that it is out."""
+        token, data = self._node.receive()
+        message, name = wire.unpack(data), [self._card.name]
+        if message.kind == "round":
+            self._ledger.start_round()
+        self._ledger.count("down", name, data)
+        try:
+            if message.kind == "end":
+                self._node.reply(token, wire.pack("done", {"topic": message.id}), patient=False)
+                return self._end(message)
+            reply = self._hello(message) if message.kind == "hello" else self._answer(message, data)
+        except Exception:
+            self._node.reply(token, wire.pack("out", {"topic": message.id}), patient=False)
+            raise
+        self._ledger.count("up", name, reply)
+        self._node.reply(token, reply)
+        return None
+
+    def _hello(self, message: wire.Message) -> bytes:
+        own = json.loads(json.dumps(terms.of_server(self._config)))
+        if odd := terms.differences(own, message.field("terms", dict), "at the server"):
+            raise ConfigError(f"This site obeys its own config, and the server's differs: {odd}.")
+        self._run, folder = message.field("run", str), self._ledger.folder
+        assert folder is not None
+        last = folder.checkpoints.latest() if self._has_saved else None
+        if (
+            last
+            and last.round
+            and (last.facts.get("run"), *last.facts["trained"]) != (self._run, self._card.name)
+        ):
+            raise ConfigError(
+                f"{folder.path} holds another run than the server's. If the server was meant to go "
+                "on, start it with --resume. If not, choose another folder or pass --overwrite."
+            )
+        # The server may have stopped before a round that this site saw to its end.
+        self._site.state = State({})
+        if (
+            last
+            and last.facts.get("run") == self._run
+            and (kept := folder.checkpoints.latest(message.field("round", int)))
+        ):
+            agreement.require_fit(self._draft, self._home.common_state(kept))
+            self._home.restore(kept)
+            self._ledger.restore(kept)
+        log.info("Joined as %s.", self._card.name)
+        return wire.pack(
+            "done", {"topic": message.id, "digest": self._site.state.digest(self._key)}
+        )
+
+    def _answer(self, message: wire.Message, data: bytes) -> bytes:
+        site, before = self._site, self._site.state
+        if self._run is None:
+            raise FederationError("The server sent work before it had said what the run is.")
+        if message.kind == "round":
+            name = [self._card.name]
+            self._outcome = Outcome(
+                message.field("stage", str), message.field("round", int), name, name
+            )
+        self._outcome.sums += message.kind == "total"
+        reply = site.handle(data)
+        if site.failure and site.opening:
+            raise site.failure
+        if site.state is before:
+            return reply
+        if message.kind == "state":
+            agreement.require_fit(self._draft, site.state)
+            return reply
+        # The round is stored before the server hears of it, so the server is never ahead.
+        self._home.begin()
+        self._home.note(self._outcome)
+        self._home.save(self._outcome, run=self._run)
+        self._has_saved = True
+        log.info("%s is done.%s", self._outcome.name, self._progress())
+        return reply
+
+    def _progress(self) -> str:
+        from sealfed.display import brief_scores
+
+        scores = self._outcome.stage == "train" and brief_scores(self._ledger.rounds[-1])
+        return f" Scores: {scores}." if scores else ""
+
+    def _end(self, message: wire.Message) -> Result:
+        if not message.field("finished", bool):
+            why = (
+                f" This site last sat out because of: {explain(f)}"
+                if (f := self._site.failure)
+                else ""
+            )
+            raise FederationError(
+                f"The server stopped the run, since too few sites took part.{why} "
+                "If it is resumed, join again with the same command."
+            )
+        if self._site.state.round <= self._config.rounds:
+            raise FederationError("The run ended before this site could get the final model.")
+        self._home.begin()
+        closed = self._home.has_final_scores
+        return self._home.finish(len(self._card.sites), [] if closed else [self._card.name])

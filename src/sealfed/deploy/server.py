@@ -1,0 +1,182 @@
+"""`sealfed serve`: the coordinator, with sites that come and go."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from sealfed import adders, terms
+from sealfed.coordinator import Coordinator, Outcome
+from sealfed.deploy import fleet, kits
+from sealfed.deploy.kits import Kit
+from sealfed.deploy.post import Post
+from sealfed.errors import ConfigError, FederationError, UpdateError
+from sealfed.folder import RunFolder
+from sealfed.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 3
+
+
+def serve(
+    kit: str | Path,
+    out: str | Path,
+    *,
+    config: str | Path | None = None,
+    overrides: Iterable[str] = (),
+    listen: str | None = None,
+    record: bool = False,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> dict[str, Any]:
+    """Run the federation to its end, and return the server's summary."""
+    opened = Kit.open(kit, "server")
+    server = _Server(
+        opened, config, overrides, Ledger(RunFolder(Path(out), overwrite, resume), record)
+    )
+    with fleet.serving(opened, server.post, listen or opened.card.address):
+        log.info("Serving at %s.", opened.card.address)
+        return server.run()
+
+
+class _Server:
+    def __init__(
+        self, kit: Kit, config: str | Path | None, overrides: Iterable[str], ledger: Ledger
+    ) -> None:
+        self._config = terms.for_server(kit.config(config, overrides))
+        self._sites, self._ledger = kit.card.sites, ledger
+        self.post = Post(self._sites, self._config.deploy)
+        sums = adders.for_server(self._config, kit.card.key, kit.read(kits.CLASSIC))
+        self._coordinator = Coordinator(
+            self._config, self._sites, sums, ledger.counted(self.post), ledger.clock
+        )
+        self._terms = terms.of_server(self._config)
+        self._facts: dict[str, Any] = {
+            "run": secrets.token_hex(8),
+            "server": self._terms,
+            "key": kit.card.key,
+        }
+        self._round = -1  # The last whole one.
+        self._greeted: dict[str, str | None] = {}
+        self._admitted: set[str] = set()
+
+    def run(self) -> dict[str, Any]:
+        config, coordinator, folder = self._config, self._coordinator, self._ledger.folder
+        assert folder is not None
+        if folder.resumes:
+            self._resume(folder)
+        folder.begin(config, self._sites)
+        try:
+            if self._round < 0:
+                self._gather(config.deploy.start_wait, forever=True)
+                self._play(coordinator.open)
+            elif self._round <= config.rounds:
+                self._gather(config.deploy.return_wait, forever=True)
+            while self._round < config.rounds:
+                self._play(lambda: coordinator.train(self._round + 1, self._present()))
+            if self._round == config.rounds:
+                self._gather(config.deploy.return_wait)
+                self._play(coordinator.close)
+            else:
+                self._gather(config.deploy.return_wait, least=0)
+        except FederationError:
+            coordinator.dismiss(self._present(), finished=False)
+            raise
+        self._greet()
+        coordinator.dismiss(self._present(), finished=True)
+        summary = self._ledger.summary(config, len(self._sites), self._facts["unscored"])
+        folder.finish(summary)
+        return summary
+
+    def _resume(self, folder: RunFolder) -> None:
+        checkpoint = folder.checkpoints.latest()
+        assert checkpoint is not None
+        facts = checkpoint.facts
+        if facts.get("key") != self._facts["key"] or "server" not in facts:
+            raise ConfigError(f"{folder.path} holds a run that this server did not make.")
+        if (folder.path / "summary.json").exists():
+            raise ConfigError(f"The run in {folder.path} is finished.")
+        if odd := terms.differences(self._terms, facts["server"], "in the run"):
+            raise ConfigError(f"The run cannot be resumed with other settings: {odd}.")
+        self._ledger.restore(checkpoint)
+        self._coordinator.restore(facts["digest"], ())
+        self._facts, self._round = facts, checkpoint.round
+        log.info("Going on after round %d.", self._round)
+
+    def _play(self, stage: Callable[[], Outcome]) -> None:
+        """A round that loses its quorum is played again once enough sites are back."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            self._ledger.start_round()
+            self._greet()
+            try:
+                outcome = stage()
+                break
+            except (FederationError, UpdateError) as error:
+                if attempt == _ATTEMPTS:
+                    raise FederationError(
+                        f"{error} The sites' own logs say why they sat out."
+                    ) from None
+                log.warning("%s It will be tried again.", error)
+                # Any site that finished the round must go back to before it.
+                self._greeted.clear()
+                self._gather(self._config.deploy.return_wait)
+        if outcome.stage == "train":
+            self._ledger.end_round(outcome, {"global": None, "personal": None, "figures": {}})
+        self._facts |= {"digest": self._coordinator.digest, "unscored": outcome.absent}
+        self._ledger.save(outcome.round, self._facts, {})
+        self._round = outcome.round
+        absent = f" Absent: {', '.join(outcome.absent)}." * bool(outcome.absent)
+        log.info("%s is done, with %d sites.%s", outcome.name, len(outcome.sites), absent)
+
+    def _gather(self, patience: float, *, forever: bool = False, least: int | None = None) -> None:
+        """Wait for enough sites, and then for up to `patience` seconds for the rest."""
+        least = self._config.min_sites if least is None else least
+        began, enough_since, told = time.monotonic(), None, False
+        while True:
+            self._greet()
+            present, now = self._present(), time.monotonic()
+            enough_since = None if len(present) < least else enough_since or now
+            if len(present) == len(self._sites) or (
+                enough_since and now - enough_since >= patience
+            ):
+                return
+            if not enough_since and not forever and now - began > self._config.deploy.start_wait:
+                raise FederationError(
+                    f"Only {len(present)} site(s) came back, and min_sites is {least}. "
+                    "Go on later with --resume."
+                )
+            if not told:
+                log.info("Waiting for %s.", ", ".join(sorted(set(self._sites) - set(present))))
+                told = True
+            time.sleep(0.1)
+
+    def _greet(self) -> None:
+        """Tell each site that is new, or has restarted, where the run stands."""
+        sessions = self.post.present()
+        new = {name: s for name, s in sessions.items() if self._greeted.get(name) != s}
+        if not new:
+            return
+        facts = {"run": self._facts["run"], "round": self._round, "terms": self._terms}
+        admitted = self._coordinator.greet(list(new), facts)
+        for name in new:
+            log.log(
+                *(
+                    (logging.INFO, "%s has joined.")
+                    if name in admitted
+                    else (logging.WARNING, "%s did not join: its own log says why.")
+                ),
+                name,
+            )
+        self._greeted |= new
+        self._admitted = self._admitted - new.keys() | admitted
+
+    def _present(self) -> list[str]:
+        sessions = self.post.present()
+        return [
+            name
+            for name in sessions
+            if name in self._admitted and self._greeted.get(name) == sessions[name]
+        ]

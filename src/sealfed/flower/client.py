@@ -1,0 +1,159 @@
+"""The nodes' side. All that a handler returns is stopped here, and only ciphertext goes on."""
+
+import json
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import flwr.clientapp
+import numpy as np
+import safetensors.numpy
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MetricRecord,
+    RecordDict,
+)
+
+from sealfed.checkpoints import write_whole
+from sealfed.ckks.key import SecretKey
+from sealfed.errors import ConfigError, MessageError, UpdateError
+from sealfed.flower import records
+
+log = logging.getLogger("flwr")
+
+# Whole weights travel, so that a node needs no earlier round. That takes wider digits.
+_DIGITS = 2
+_HELD, _HELD_WEIGHT = "sealfed-arrays", "sealfed-weight"
+
+
+class ClientApp(flwr.clientapp.ClientApp):
+    """Takes the place of Flower's. The node's own config must have `sealfed-key`, a key's path.
+
+    Metrics stay at the node, except those named in `reveal`. `weighted_by_key` names the one that
+    weighs this node in the mean. The final model goes to `sealfed-out`, or else beside the key.
+    """
+
+    def __init__(
+        self,
+        mods: list[Any] | None = None,
+        *,
+        reveal: Collection[str] = (),
+        weighted_by_key: str = "num-examples",
+    ) -> None:
+        super().__init__(mods=mods)
+        self._reveal, self._weight_key = (
+            {reveal} if isinstance(reveal, str) else set(reveal),
+            weighted_by_key,
+        )
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        try:
+            return Message(self._answer(message, context), reply_to=message)
+        except Exception:
+            # Flower would send the server the text, which can hold private values.
+            log.exception("This node sits the round out.")
+            return Message(Error(0, "The node sat out. Its own log says why."), reply_to=message)
+
+    def _answer(self, message: Message, context: Context) -> RecordDict:
+        kind, key_file = message.metadata.message_type, context.node_config.get("sealfed-key")
+        if not key_file:
+            raise ConfigError("Start this node with --node-config 'sealfed-key=\"PATH\"'.")
+        key = SecretKey.from_bytes(Path(str(key_file)).read_bytes())
+        if kind == records.UPLOAD:
+            return _upload(key, message, context)
+        category, _, action = kind.partition(".")
+        if kind != records.FINAL and (action != records.ACTION or category == "query"):
+            raise MessageError(
+                f'Refused a "{kind}" message. Wrap the strategy in sealfed.flower.Encrypted.'
+            )
+        content = RecordDict(dict(message.content))
+        for name, record in message.content.array_records.items():
+            if records.is_packed(record):
+                content[name] = _record(_decrypted(key, record))
+        if kind == records.FINAL:
+            default = Path(str(key_file)).with_name(f"model-{context.run_id}.safetensors")
+            [final] = content.array_records.values()
+            place = Path(str(context.node_config.get("sealfed-out", default)))
+            write_whole(place, safetensors.numpy.save(_arrays(final)))
+            log.info("The final model is in %s.", place)
+            return RecordDict()
+
+        message.content, message.metadata.message_type = content, category
+        try:
+            reply = super().__call__(message, context)
+        finally:
+            message.metadata.message_type = kind
+        if reply.has_error():
+            raise UpdateError(f"The handler gave an error: {reply.error.reason}")
+        metrics = {
+            k: v for record in reply.content.metric_records.values() for k, v in record.items()
+        }
+        log.info("Metrics of %s: %s", category, metrics)
+        shown = {name: metrics[name] for name in self._reveal & metrics.keys()}
+        answer = RecordDict({"metrics": MetricRecord(shown)})
+        if category == "train":
+            topic = str(content.config_records["sealfed"]["topic"])
+            answer["ranges"] = self._ranges(key, reply.content, metrics, topic, context)
+        return answer
+
+    def _ranges(
+        self,
+        key: SecretKey,
+        reply: RecordDict,
+        metrics: dict[str, Any],
+        topic: str,
+        context: Context,
+    ) -> ArrayRecord:
+        """The trained arrays wait in the node's own state until the ranges are agreed."""
+        if len(reply.array_records) != 1 or self._weight_key not in metrics:
+            raise UpdateError(
+                f'A train reply needs one ArrayRecord and the metric "{self._weight_key}".'
+            )
+        [context.state[_HELD]] = reply.array_records.values()
+        context.state[_HELD_WEIGHT] = ConfigRecord({"weight": float(metrics[self._weight_key])})
+        arrays, weight = _held(context)
+        forms = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+        return records.packed(
+            upload=key.encrypt_ranges(arrays, weight, topic=topic), forms=json.dumps(forms).encode()
+        )
+
+
+def _upload(key: SecretKey, message: Message, context: Context) -> RecordDict:
+    arrays, weight = _held(context)
+    if "ranges" in message.content:
+        ranges = message.content.array_records["ranges"]["total"].data
+        upload = key.encrypt(arrays, key.decrypt_ranges(ranges, arrays, digits=_DIGITS), weight)
+    else:
+        upload = key.encrypt_ranges(
+            arrays, weight, topic=str(message.content.config_records["sealfed"]["topic"])
+        )
+    return RecordDict({"values": records.packed(upload=upload)})
+
+
+def _decrypted(key: SecretKey, sealed: ArrayRecord) -> dict[str, Any]:
+    forms = json.loads(sealed["forms"].data)
+    like = {
+        name: np.broadcast_to(np.zeros((), dtype), shape) for name, (dtype, shape) in forms.items()
+    }
+    return key.decrypt(
+        sealed["total"].data, key.decrypt_ranges(sealed["ranges"].data, like, digits=_DIGITS)
+    )
+
+
+def _held(context: Context) -> tuple[dict[str, Any], float]:
+    weight: Any = context.state.config_records[_HELD_WEIGHT]["weight"]
+    return _arrays(context.state.array_records[_HELD]), weight
+
+
+def _arrays(record: ArrayRecord) -> dict[str, Any]:
+    return {name: np.asarray(array.numpy(), order="C") for name, array in record.items()}
+
+
+def _record(arrays: dict[str, Any]) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in arrays.items()})

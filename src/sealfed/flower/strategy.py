@@ -1,0 +1,140 @@
+"""The server's side: a stock strategy still picks the nodes, and the sums are made here."""
+
+import logging
+import secrets
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, FedProx, Result, Strategy
+
+from sealfed.ckks.adder import add
+from sealfed.errors import ConfigError, FederationError
+from sealfed.flower import records
+
+log = logging.getLogger("flwr")
+
+Uploads = dict[int, bytes]
+
+
+class Encrypted(Strategy):
+    """Wraps FedAvg or FedProx. The server never holds the model, apart from its first weights."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        if type(strategy) not in (FedAvg, FedProx) or not isinstance(strategy, FedAvg):
+            raise ConfigError(
+                f"{type(strategy).__name__} may need to read the weights on the server. "
+                "Only FedAvg and FedProx themselves can be encrypted."
+            )
+        self._inner = strategy
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Any = None,
+    ) -> Result:
+        if evaluate_fn is not None:
+            raise ConfigError("evaluate_fn needs the weights on the server. Evaluate at the nodes.")
+        self._grid, self._timeout = grid, timeout
+        result = super().start(
+            grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config
+        )
+        if not records.is_packed(result.arrays):
+            raise FederationError(
+                "No round had two nodes' encrypted updates. Each node needs "
+                "sealfed.flower.ClientApp and the key; their logs say what went wrong."
+            )
+        nodes = list(grid.get_node_ids())
+        saved = self._ask(nodes, records.FINAL, {"arrays": result.arrays})
+        log.info("%d of %d nodes have saved the final model.", len(saved), len(nodes))
+        result.arrays = _Sealed(dict(result.arrays))
+        return result
+
+    def summary(self) -> None:
+        self._inner.summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._topic = secrets.token_hex(16)
+        return self._marked(self._inner.configure_train(server_round, arrays, config, grid))
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self._marked(self._inner.configure_evaluate(server_round, arrays, config, grid))
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        contents = _contents(replies)
+        first = {node: content.array_records["ranges"] for node, content in contents.items()}
+        ranges = {node: record["upload"].data for node, record in first.items()}
+        while len(ranges) >= 2:
+            ranges_total = add(ranges.values())
+            values = self._uploads(ranges, {"ranges": records.packed(total=ranges_total)})
+            if len(values) == len(ranges):
+                forms, total = first[next(iter(values))]["forms"].data, add(values.values())
+                return records.packed(forms=forms, ranges=ranges_total, total=total), _mean(
+                    contents.values()
+                )
+            # Ranges that count a missing node would make the steps too coarse for the others.
+            self._topic = secrets.token_hex(16)
+            ranges = self._uploads(values, {"sealfed": ConfigRecord({"topic": self._topic})})
+        log.warning("Fewer than two nodes saw the round through, so the model stays as it was.")
+        return None, None
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return _mean(_contents(replies).values())
+
+    def _marked(self, messages: Iterable[Message]) -> list[Message]:
+        marked = list(messages)
+        for message in marked:
+            message.metadata.message_type += f".{records.ACTION}"
+            message.content["sealfed"] = ConfigRecord({"topic": self._topic})
+        return marked
+
+    def _uploads(self, nodes: Iterable[int], content: dict[str, Any]) -> Uploads:
+        replies = self._ask(nodes, records.UPLOAD, content)
+        return {
+            node: reply.array_records["values"]["upload"].data for node, reply in replies.items()
+        }
+
+    def _ask(
+        self, nodes: Iterable[int], kind: str, content: dict[str, Any]
+    ) -> dict[int, RecordDict]:
+        messages = [Message(RecordDict(content), node, kind) for node in nodes]
+        return _contents(self._grid.send_and_receive(messages, timeout=self._timeout))
+
+
+class _Sealed(ArrayRecord):
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ConfigError(
+            "The server holds the model only as ciphertext, so it cannot save it. "
+            "Each node has saved the final model."
+        )
+
+    to_torch_state_dict = to_numpy_ndarrays = _refuse
+
+
+def _contents(replies: Iterable[Message]) -> dict[int, RecordDict]:
+    return {reply.metadata.src_node_id: reply.content for reply in replies if not reply.has_error()}
+
+
+def _mean(contents: Iterable[RecordDict]) -> MetricRecord | None:
+    """Of the metrics that the nodes chose to reveal. Weights are hidden, so all count alike."""
+    shown: list[Any] = [content.metric_records["metrics"] for content in contents]
+    names = sorted({name for record in shown for name in record})
+    means = {
+        name: np.mean([r[name] for r in shown if name in r], axis=0).tolist() for name in names
+    }
+    return MetricRecord(means) if means else None

@@ -1,0 +1,151 @@
+"""The sites of one process, with their checkpoints and results. A simulation has all of them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sealfed.checkpoints import Checkpoint
+from sealfed.ckks.key import SecretKey
+from sealfed.coordinator import Outcome
+from sealfed.ledger import Ledger
+from sealfed.protection.base import Protection
+from sealfed.result import Result
+from sealfed.rounds import Rounds
+from sealfed.site import Site
+from sealfed.state import State
+from sealfed.study import Draft, Study
+
+_COMMON = "common"
+
+
+@contextmanager
+def repeatably() -> Iterator[None]:
+    """Training that repeats bit for bit, and leaves the caller's random state alone."""
+    cudnn = torch.backends.cudnn
+    exact = cudnn.flags(cudnn.enabled, deterministic=True, allow_tf32=cudnn.allow_tf32)
+    with torch.random.fork_rng(range(torch.cuda.device_count())), exact, torch.enable_grad():
+        yield
+
+
+class Home:
+    def __init__(
+        self,
+        draft: Draft,
+        key: SecretKey,
+        protection: Protection,
+        ledger: Ledger,
+        rounds: type[Rounds] = Rounds,
+    ) -> None:
+        self.draft, self.ledger = draft, ledger
+        names, clock = sorted(draft.holdings.names), ledger.clock
+        self.work = {name: rounds(name, draft, clock, key.derive) for name in names}
+        self.sites = {
+            name: Site(name, draft.config, key, protection, work, State({}), clock)
+            for name, work in self.work.items()
+        }
+        self._known: dict[str, Any] = {"scores": {}, "own": {}, "shared": 0, "clear": 0}
+
+    @property
+    def study(self) -> Study:
+        assert self.draft.study is not None
+        return self.draft.study
+
+    @property
+    def has_final_scores(self) -> bool:
+        return bool(self._known["own"])
+
+    def begin(self) -> None:
+        if (folder := self.ledger.folder) and not folder.names:
+            folder.begin(self.study.config, self.sites, self.draft.from_python)
+
+    def note(self, outcome: Outcome) -> None:
+        """Take in a whole round. The server has no scores, but its sites all have the same."""
+        work, known = self.work[outcome.sites[0]], self._known
+        known["shared"] = max(
+            known["shared"], *(site.shared_values for site in self.sites.values())
+        )
+        known["clear"] = max(known["clear"], *(site.clear_values for site in self.sites.values()))
+        if outcome.stage == "train":
+            self.ledger.end_round(outcome, work.federation_scores | {"figures": work.figures})
+        else:
+            known["scores"] |= work.federation_scores
+        if outcome.stage == "close":
+            known["own"] = {name: work.own_scores for name, work in self.work.items()}
+
+    def save(self, outcome: Outcome, **facts: Any) -> None:
+        """The common state is stored once, and a personal one only when it has changed."""
+        if not self.ledger.folder:
+            return
+        states = {name: self.sites[name].state for name in outcome.sites}
+        messages = {_COMMON: states[outcome.sites[0]].common_bytes()}
+        if outcome.stage != "open":
+            messages |= {f"site/{n}": s.personal_bytes() for n, s in states.items() if s.personal}
+        trained = {name: site.state.rounds_trained for name, site in self.sites.items()}
+        self.ledger.save(
+            outcome.round, facts | {"known": self._known, "trained": trained}, messages
+        )
+
+    @staticmethod
+    def common_state(checkpoint: Checkpoint) -> State:
+        return State({}).with_common(checkpoint.read(_COMMON))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        common = self.common_state(checkpoint)
+        self.draft.settle(common.schema)
+        for name, site in self.sites.items():
+            site.state = replace(common, rounds_trained=checkpoint.facts["trained"][name])
+            if f"site/{name}" in checkpoint.files:
+                site.state = site.state.with_personal(checkpoint.read(f"site/{name}"))
+        self._known = checkpoint.facts["known"]
+
+    def result(self) -> Result:
+        """The models as they stand, saved if there is a folder."""
+        study, folder = self.study, self.ledger.folder
+        latest = max((site.state for site in self.sites.values()), key=lambda state: state.round)
+        # A site that was not drawn lately would otherwise be left with an older global state.
+        states = {
+            name: replace(
+                latest,
+                personal=site.state.personal or study.start.personal,
+                rounds_trained=site.state.rounds_trained,
+            )
+            for name, site in self.sites.items()
+        }
+        result = Result(
+            study.config,
+            study.schema,
+            folder.path if folder else None,
+            study.trainer.weights,
+            states,
+        )
+        result.rounds, result.site_scores = self.ledger.rounds, self._known["own"]
+        if folder:
+            result.save(folder)
+        return result
+
+    def finish(self, sites: int, unscored: Sequence[str]) -> Result:
+        result, study, known = self.result(), self.study, self._known
+        scores = dict(known["scores"])
+        # Public data needs no federation, so each model is scored on it once.
+        models = {"base": study.start.shared | study.start.personal, "global": result.tensors()}
+        for kind, model in models.items():
+            if study.exam and model:
+                found = self.ledger.clock("evaluate", study.exam, model)
+                scores[kind] = (scores.get(kind) or {}) | found
+        config, shared = study.config, known["shared"]
+        result.summary = self.ledger.summary(config, sites, unscored) | scores
+        result.summary |= {
+            "method": "custom" if "method" in self.draft.from_python else config.method.name,
+            "shared_values": shared,
+            "clear_values": shared if config.protection.name == "none" else known["clear"],
+            "bytes_plaintext": 4 * shared * sum(len(line["sites"]) for line in result.rounds),
+            "data": study.account(self.draft.holdings.left_out),
+            "ranks": study.ranks or None,
+            "figures": result.rounds[-1]["figures"] if result.rounds else {},
+        }
+        if self.ledger.folder:
+            self.ledger.folder.finish(result.summary)
+        return result

@@ -1,0 +1,83 @@
+"""Which settings all sites must share, which the server needs, and which are a site's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from sealfed.config import Config, plugin_parts
+
+Terms = dict[str, Any]
+
+PLACES = ("data.path", "data.test", "data.images", "eval.mmlu")
+# How a machine does its work, which changes the result by no more than rounding.
+_MEANS = ("train.device", "train.micro_batch_size", "train.gradient_checkpointing", "deploy.")
+_READING = ("columns", "rename", "encoding", "decimal", "sheet", "missing", "label", "ignore")
+_DIVIDING = ("site", "split", "sites", "alpha", "test_share", "group")
+_OWN = (*(f"data.{key}" for key in _READING + _DIVIDING), "model.dtype", "eval.shots")
+
+_SERVERS = ("rounds", "seed", "fraction", "min_sites", "protection")
+_CLEAR_STEPS = (
+    "name",
+    "hidden_columns",
+    "shares",
+    "negotiation",
+    "rsvd",
+    "oversampling",
+    "power_iterations",
+)
+
+
+def of_run(config: Config) -> Terms:
+    """What must stay as it was for a run to be resumed. It may be given more rounds."""
+    flat = _flat(config.model_dump())
+    terms = {
+        k: v for k, v in flat.items() if not k.startswith(_MEANS) and k not in (*PLACES, "rounds")
+    }
+    for key in ("model.name", "method.name"):
+        if parts := plugin_parts(terms[key] or ""):
+            code = parts[0].read_bytes().replace(b"\r\n", b"\n")
+            terms[key] = f"{parts[1]}, in a file of digest {xxhash.xxh3_64_hexdigest(code)}"
+    if config.model.pretrained:
+        # Each site may keep these where it likes. Their weights are compared instead.
+        terms |= {"model.name": "a language model", "model.adapter": bool(config.model.adapter)}
+    return terms
+
+
+def of_sites(config: Config) -> Terms:
+    return {key: value for key, value in of_run(config).items() if key not in _OWN}
+
+
+def for_server(config: Config) -> Config:
+    """The config less all that a server can do without."""
+    kept: dict[str, Any] = dict.fromkeys([*_SERVERS, "deploy"], True)
+    settings = config.model_dump(include=kept)
+    if config.method.name == "cka-lora":
+        settings["method"] = config.method.model_dump(include=set(_CLEAR_STEPS))
+        settings["model"] = {"name": "not/disclosed"}
+    return Config(**settings)
+
+
+def of_server(config: Config) -> Terms:
+    flat = _flat(for_server(config).model_dump(exclude={"deploy", "model"}, exclude_defaults=True))
+    return _flat(config.model_dump(include=set(_SERVERS))) | flat
+
+
+def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -> str:
+    """Empty if there are none."""
+    odd = [key for key in {**here, **there} if here.get(key) != there.get(key)]
+    return "; ".join(
+        f"{key} is {here.get(key, 'absent')!r} here and {there.get(key, 'absent')!r} {where}"
+        for key in odd[:5]
+    )
+
+
+def _flat(settings: Mapping[str, Any]) -> Terms:
+    flat: Terms = {}
+    for name, value in settings.items():
+        flat |= (
+            {f"{name}.{k}": v for k, v in value.items()}
+            if isinstance(value, dict)
+            else {name: value}
+        )
+    return flat

@@ -1,0 +1,131 @@
+"""The add-on, with Flower's own strategies and messages on a grid in this process."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+# isort: split
+import flwr.clientapp
+from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian, FedProx
+from flwr.supercore.task_identity import TaskIdentity
+
+from sealfed import ConfigError, FederationError
+from sealfed.flower import ClientApp, Encrypted
+
+MARKER = 0.123456789
+START = {"w": np.zeros(3000, np.float32), "count": np.array(0)}
+
+
+class Grid:
+    """Messages go through protobuf, and an exception becomes a reply, as on a SuperNode."""
+
+    def __init__(self, app, folder, lost=lambda message: False):
+        self.app, self.lost, self.seen = app, lost, b""
+        settings = {"sealfed-key": str(folder / "key")}
+        self.nodes = {
+            n: Context(1, n, settings | {"sealfed-out": str(folder / str(n))}, RecordDict(), {})
+            for n in (2, 3, 4)
+        }
+
+    def get_node_ids(self):
+        return list(self.nodes)
+
+    def send_and_receive(self, messages, timeout=None):
+        replies = []
+        for message in (message_from_proto(message_to_proto(m)) for m in messages):
+            if not self.lost(message):
+                try:
+                    reply = self.app(message, self.nodes[message.metadata.dst_node_id])
+                except Exception as error:
+                    reply = Message(Error(0, str(error)), reply_to=message)
+                self.seen += message_to_proto(reply).SerializeToString()
+                replies.append(reply)
+        return replies
+
+
+def with_handlers(app, fails=()):
+    @app.train()
+    def train(message, context):
+        node, arrays = context.node_id, message.content["arrays"]
+        if node in fails:
+            raise ValueError("patient 4711")
+        step = node * message.content["config"].get("proximal-mu", 1.0)
+        new = {
+            "w": arrays["w"].numpy() + np.float32(step),
+            "count": np.asarray(arrays["count"].numpy() + 7),
+        }
+        metrics = MetricRecord({"num-examples": 10**node, "loss": MARKER})
+        return Message(RecordDict({"arrays": record(new), "metrics": metrics}), reply_to=message)
+
+    @app.evaluate()
+    def evaluate(message, context):
+        first = float(message.content["arrays"]["w"].numpy()[0])
+        metrics = MetricRecord({"num-examples": 1, "first": first, "loss": MARKER})
+        return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    return app
+
+
+def record(arrays):
+    return ArrayRecord({name: Array(array) for name, array in arrays.items()})
+
+
+@pytest.fixture(autouse=True)
+def identity(tmp_path, key, monkeypatch):
+    (tmp_path / "key").write_bytes(key.to_bytes())
+    for name in ("task_id", "run_id", "node_id"):
+        setattr(TaskIdentity, name, 1)
+
+
+@pytest.mark.parametrize("strategy", [FedAvg, lambda: FedProx(proximal_mu=0.5)])
+def test_the_nodes_end_with_what_the_stock_strategy_finds(tmp_path, strategy):
+    stock = strategy().start(
+        Grid(with_handlers(flwr.clientapp.ClientApp()), tmp_path), record(START)
+    )
+    grid = Grid(with_handlers(ClientApp(reveal=["first"])), tmp_path)
+    result = Encrypted(strategy()).start(grid, record(START))
+    expected = stock.arrays["w"].numpy()
+    for node in "234":
+        final = load_file(tmp_path / node)
+        np.testing.assert_allclose(final["w"], expected, rtol=2e-6)
+        assert (final["count"], final["count"].dtype) == (21, np.int64)
+    assert result.evaluate_metrics_clientapp[3] == {"first": pytest.approx(expected[0])}
+    assert np.float64(MARKER).tobytes() not in grid.seen
+    assert b"num-examples" not in grid.seen
+    with pytest.raises(ConfigError, match="Each node has saved"):
+        result.arrays.to_torch_state_dict()
+
+
+def test_a_heavy_node_that_leaves_or_fails_is_in_no_mean(tmp_path):
+    def gone(message):
+        return message.metadata.dst_node_id == 4 and "upload" in message.metadata.message_type
+
+    for grid in (
+        Grid(with_handlers(ClientApp()), tmp_path, gone),
+        Grid(with_handlers(ClientApp(), [4]), tmp_path),
+    ):
+        Encrypted(FedAvg()).start(grid, record(START), 1)
+        np.testing.assert_allclose(load_file(tmp_path / "4")["w"], (200 + 3000) / 1100, rtol=1e-6)
+        assert b"patient" not in grid.seen
+
+
+def test_with_only_one_side_changed_no_update_is_sent(tmp_path):
+    wrapped = Grid(with_handlers(ClientApp()), tmp_path)
+    assert not FedAvg().start(wrapped, record(START), 1).arrays
+    stock = Grid(with_handlers(flwr.clientapp.ClientApp()), tmp_path)
+    keyless = Grid(with_handlers(ClientApp()), tmp_path / "elsewhere")
+    lonely = Grid(with_handlers(ClientApp(), [3, 4]), tmp_path)
+    for grid in (stock, keyless, lonely):
+        with pytest.raises(FederationError, match="No round had two nodes"):
+            Encrypted(FedAvg()).start(grid, record(START), 1)
+    assert max(len(grid.seen) for grid in (wrapped, stock, keyless)) < START["w"].nbytes
+
+
+def test_what_needs_plaintext_is_refused_at_the_start(tmp_path):
+    for strategy in (FedAdam(), FedMedian(), type("Mine", (FedAvg,), {})()):
+        with pytest.raises(ConfigError, match="Only FedAvg and FedProx"):
+            Encrypted(strategy)
+    with pytest.raises(ConfigError, match="evaluate_fn"):
+        Encrypted(FedAvg()).start(None, record(START), evaluate_fn=print)

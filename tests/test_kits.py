@@ -1,0 +1,249 @@
+"""Kits, and whom a server lets in. Here the parties are threads, on loopback with TLS."""
+
+import shutil
+import ssl
+import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import same
+from test_deployment import SITES, free_address, until, write_tables
+from typer.testing import CliRunner
+
+import sealfed
+from sealfed import Config, ConfigError, FederationError, wire
+from sealfed.cli import app
+from sealfed.deploy import certificates, fleet, member
+from sealfed.deploy.kits import Kit
+from sealfed.deploy.node import Node
+from sealfed.deploy.post import CHUNK, Post
+
+QUICK = {"rounds": 2, "deploy": {"return_wait": 0, "silence": 2, "start_wait": 60}}
+
+
+@pytest.fixture(autouse=True)
+def kits(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tables(tmp_path)
+    return sealfed.provision(QUICK, SITES, free_address(), "kits")
+
+
+@contextmanager
+def post_room(kit="kits/server"):
+    opened = Kit.open(kit, "server")
+    post = Post(opened.card.sites, Config().deploy)
+    with fleet.serving(opened, post, opened.card.address):
+        yield post
+
+
+def node(site, folder="kits"):
+    return Node(Kit.open(f"{folder}/{site}", "site"))
+
+
+def federate(overrides=None, server=(), sites=SITES):
+    """Each party's future, once all have ended."""
+    with ThreadPoolExecutor(4) as threads:
+        return {
+            "server": threads.submit(sealfed.serve, "kits/server", "out/server", overrides=server)
+        } | {
+            site: threads.submit(
+                sealfed.join,
+                f"kits/{site}",
+                f"data/{site}.csv",
+                f"out/{site}",
+                overrides=(overrides or {}).get(site, server),
+            )
+            for site in sites
+        }
+
+
+def test_secrets_are_their_owners_alone_and_the_server_has_none(kits):
+    assert {stat.S_IMODE(file.stat().st_mode) for file in Path("kits").glob("*/*")} == {0o600}
+    assert {stat.S_IMODE(place.stat().st_mode) for place in kits.values()} == {0o700}
+    assert wire.unpack((kits["server"] / "classic.sfed").read_bytes()).kind == "classic-public-key"
+    with pytest.raises(ConfigError, match="a server must never have"):
+        sealfed.serve(kits["north"], "out")
+    with pytest.raises(ConfigError, match="the server's kit"):
+        sealfed.join(kits["server"], "data/north.csv", "out")
+    shutil.copy(kits["north"] / "secret.sfed", kits["server"])
+    with pytest.raises(ConfigError, match="a server must never have"):
+        sealfed.serve(kits["server"], "out")
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("sites", "address", "settings", "message"),
+    [
+        (["a"], "h:1", {}, "min_sites is 2"),
+        (["a", "a"], "h:1", {}, "different names"),
+        (["a", "Server"], "h:1", {}, 'named "server"'),
+        (["a", "b"], "host", {}, "not HOST:PORT"),
+        (["a", "b"], "h:1", {"protection": {"as_published": True}}, "for simulation"),
+    ],
+)
+def test_what_cannot_be_provisioned(sites, address, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        sealfed.provision(settings, sites, address, "other")
+    assert not Path("other").exists()
+
+
+def test_sites_are_added_and_removed_with_the_same_key(kits):
+    before = {file: file.read_bytes() for file in kits["north"].glob("*.[ps][ef]*")}
+    address = Kit.open(kits["server"], "server").card.address
+    sealfed.provision(QUICK, ["north", "south", "../east"], address, "kits")
+    assert before == {file: file.read_bytes() for file in before}
+    assert Path("kits/..%2Feast/secret.sfed").read_bytes() == before[kits["north"] / "secret.sfed"]
+    with post_room() as post:
+        with node("..%2Feast").connected(15):
+            assert list(post.present()) == ["../east"]
+        with (
+            pytest.raises(FederationError, match="may have been removed"),
+            node("west").connected(15),
+        ):
+            pass
+
+
+def test_another_federations_kit_and_an_unknown_identity_are_turned_away(kits):
+    sealfed.provision(QUICK, SITES, Kit.open(kits["server"], "server").card.address, "other")
+    (kits["west"] / "identity.pem").write_bytes(certificates.private_pem(certificates.new_key()))
+    with post_room() as post:
+        with pytest.raises(FederationError, match="not that of this kit's federation"):
+            sealfed.join("other/north", "data/north.csv", "out")
+        with pytest.raises(FederationError, match="does not accept this site's identity"):
+            sealfed.join(kits["west"], "data/west.csv", "out")
+        assert not post.present()
+
+
+def test_a_caller_without_a_sites_keys_gets_nothing(kits):
+    url = f"https://{Kit.open(kits['server'], 'server').card.address}/v1"
+    tls = ssl.create_default_context(cafile=kits["north"] / "ca.pem")
+    protobuf = {"content-type": "application/protobuf"}
+    with post_room():
+        with pytest.raises(httpx.TransportError):
+            httpx.post(f"{url}/fleet/pull-messages", verify=tls)
+        tls.load_cert_chain(kits["north"] / "tls.pem")
+        with httpx.Client(verify=tls, headers=protobuf) as client:
+            for route in ("activate-node", "pull-messages", "pull-object", "push-object"):
+                assert client.post(f"{url}/fleet/{route}").status_code == 401
+            for route in ("fleet/register-node", "fleet/get-fab", "control/start-run"):
+                assert client.post(f"{url}/{route}").status_code == 404
+            assert (
+                client.post(f"{url}/fleet/push-object", content=iter([b"endless"])).status_code
+                == 413
+            )
+
+
+def test_large_replies_arrive_whole_two_at_a_time_and_only_from_their_own_site(monkeypatch):
+    monkeypatch.setattr("sealfed.deploy.post._FREE_BYTES", 0)
+    message, nodes = np.random.default_rng(0).bytes(2 * CHUNK + 5), {s: node(s) for s in SITES}
+
+    def answer(site):
+        with nodes[site].connected(15):
+            token, data = nodes[site].receive()
+            nodes[site].reply("0" * 32, b"a guess at another site's token")
+            nodes[site].reply(token, site.encode() + data)
+
+    with post_room() as post, ThreadPoolExecutor(3) as threads:
+        answers = [threads.submit(answer, site) for site in SITES]
+        until(lambda: len(post.present()) == 3)
+        found = {}
+        for site, reply in post(message, SITES):
+            found[site] = bytes(reply)
+            assert sum(letter.reply is not None for letter in post._letters.values()) <= 2
+    assert [each.result() for each in answers] == [None] * 3
+    assert found == {site: site.encode() + message for site in SITES}
+
+
+def test_of_two_processes_with_one_kit_the_older_stops():
+    first, second = node("north"), node("north")
+    with (
+        post_room(),
+        first.connected(15),
+        second.connected(15),
+        pytest.raises(FederationError, match="Another process"),
+    ):
+        first.receive()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.lr=0.5", "train.lr is 0.5 here and 0.05 at other sites"),
+        ("method.name=fedavg", "method.name is 'fedavg' here and 'ditto' at other sites"),
+        ("data.ignore=ward", """the column "ward" is 'absent' here"""),
+        ("protection.name=none", "protection.name is 'none' here and 'ckks' at the server"),
+    ],
+)
+def test_a_site_with_an_altered_config_is_told_what_differs(override, message):
+    ended = federate({"west": [override]}, ["deploy.start_wait=2"] * ("server" in message))
+    with pytest.raises(ConfigError, match=message):
+        ended["west"].result()
+    assert ended["server"].result()["unscored"] == ["west"]
+    assert same(ended["north"].result().state_dict(), ended["south"].result().state_dict())
+
+
+def test_a_server_cannot_switch_encryption_off():
+    with post_room() as post, ThreadPoolExecutor(1) as threads:
+        joined = threads.submit(sealfed.join, "kits/north", "data/north.csv", "out")
+        until(post.present)
+        terms = sealfed.terms.of_server(Config(**QUICK, protection={"name": "none"}))
+        [(_, reply)] = post(
+            wire.pack("hello", {"run": "1", "round": -1, "terms": terms}), ["north"]
+        )
+    assert (wire.unpack(reply).kind, wire.unpack(reply).parts) == ("out", [])
+    with pytest.raises(ConfigError, match="obeys its own config"):
+        joined.result()
+
+
+@pytest.mark.parametrize(
+    "study", ["protection.name=ckks-classic", "protection.name=none", "method.name=fedper"]
+)
+def test_a_new_study_needs_no_new_keys_and_a_site_has_its_own_columns(study):
+    table = pd.read_csv("data/west.csv").rename(columns={"age": "Alter", "ward": "WARD"})
+    table.iloc[:, ::-1].to_csv("data/west.csv", sep=";", index=False)
+    ended = federate({"west": [study, "data.rename.Alter=age"]}, [study])
+    assert ended["server"].result()["absences"] == 0
+    summaries = [ended[site].result().summary for site in SITES]
+    assert summaries[0]["personal"] == summaries[2]["personal"]
+    assert len(sealfed.predict("out/west", "data/west.csv", site="west")) == len(table)
+
+
+def test_cka_lora_takes_its_steps_at_a_real_server(llama):
+    import tiny
+
+    for site, (rows, _) in tiny.colour_sites().items():
+        pd.DataFrame(rows).to_csv(f"data/{site}.csv", index=False)
+    sealfed.provision(tiny.settings(llama, "cka-lora", rounds=1), SITES, free_address(), "kits2")
+    shutil.rmtree("kits")
+    Path("kits2").rename("kits")
+    # transformers loads one model at a time.
+    settle, turn = sealfed.study.Draft.settle, threading.Lock()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            sealfed.study.Draft,
+            "settle",
+            lambda *both: turn.acquire() and [settle(*both), turn.release()][0],
+        )
+        ended = federate()
+    assert ended["server"].result()["bytes_up_split"]["clear"] > 0
+    summary = ended["north"].result().summary
+    assert summary["global"]["loss"] < summary["base"]["loss"]
+
+
+def test_check_needs_no_server_and_writes_nothing():
+    before = set(Path().rglob("*"))
+    arguments = ["join", "kits/north", "--check", "--data"]
+    done = CliRunner().invoke(app, [*arguments, "data/north.csv"])
+    assert (done.exit_code, set(Path().rglob("*"))) == (0, before)
+    assert member.check("kits/north", "data/north.csv")["used"] == {
+        "age": "number",
+        "ward": "2 categories",
+    }
+    wrong = CliRunner().invoke(app, [*arguments, "data/north.csv", "--set", "data.label=lable"])
+    assert 'Did you mean "label"' in wrong.stderr
