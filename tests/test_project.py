@@ -69,3 +69,10 @@ def test_the_reference_lists_every_setting():
 )
 def test_an_example_is_a_valid_config(example):
     assert Config.load(example).data.path
+
+
+def test_flowers_private_modules_are_imported_in_one_place():
+    private = r"(import|from) flwr\.(?!(app|clientapp|serverapp|serverapp\.strategy)\s)"
+    assert [path.name for path, text in SOURCES.items() if re.search(private, text)] == [
+        "flwr_internals.py"
+    ]

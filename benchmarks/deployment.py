@@ -1,0 +1,177 @@
+"""Real federations on loopback with TLS, beside Flower's SecAgg+. Training is a random change.
+
+python benchmarks/deployment.py [overhead] [large] [secagg] [upload]
+"""
+
+import json
+import os
+import resource
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import sealfed.flower
+
+LARGE = 25_000_000
+STUDY = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.zeros({values}))
+
+    def forward(self, inputs):
+        return inputs + self.w[:2]
+
+def changed(site):
+    w = site.shared["w"]
+    site.shared = yield from site.average({{"w": w + 0.05 * torch.randn_like(w)}})
+"""
+
+
+def provision(folder, sites, settings):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return sealfed.provision(settings, [f"s{n}" for n in range(sites)], address, folder / "kits")
+
+
+def start(*arguments):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **quiet)
+
+
+def peak_of(process):
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{process.args} failed.")
+    return usage.ru_maxrss / 1024
+
+
+def federation(values, sites, protection, rounds):
+    """The median round's seconds and bytes a value, and the peaks of the server and a site."""
+    with tempfile.TemporaryDirectory() as place:
+        folder = Path(place)
+        (folder / "study.py").write_text(STUDY.format(values=values))
+        (folder / "rows.csv").write_text("x,label\n" + "0,a\n1,b\n" * 10)
+        settings = {"rounds": rounds, "protection": {"name": protection}}
+        settings["model"] = {"name": f"{folder}/study.py:Model"}
+        settings["method"] = {"name": f"{folder}/study.py:changed"}
+        kits = provision(folder, sites, settings)
+        server = start("-m", "sealfed", "serve", kits.pop("server"), "--out", folder / "server")
+        data = "--data", folder / "rows.csv"
+        members = [
+            start("-m", "sealfed", "join", kit, *data, "--out", folder / s)
+            for s, kit in kits.items()
+        ]
+        peaks = peak_of(server), max(map(peak_of, members))
+        lines = list(map(json.loads, (folder / "server/rounds.jsonl").read_text().splitlines()))
+    seconds, up, down = (
+        np.median([x[k] for x in lines]) for k in ("seconds", "bytes_up", "bytes_down")
+    )
+    return seconds, up / sites / values, down / sites / values, *peaks
+
+
+def overhead():
+    for protection in ("ckks", "none"):
+        seconds = federation(2, 4, protection, 20)[0]
+        print(
+            f"A round with nothing to send, four sites, {protection}: {seconds:.2f} s", flush=True
+        )
+
+
+def large():
+    print(
+        "| | Sites | Seconds | Up | Down | Server, MB | A site, MB |\n|---|--:|--:|--:|--:|--:|--:|"
+    )
+    for protection, sites in (("ckks", 4), ("ckks", 8), ("none", 4)):
+        row = "| `{}` | {} | {:.1f} | {:.2f} | {:.2f} | {:.0f} | {:.0f} |"
+        print(row.format(protection, sites, *federation(LARGE, sites, protection, 2)), flush=True)
+
+
+def secagg():
+    """One round with every party in this process, so no time goes to a network."""
+    from flwr.app import Context, RecordDict
+    from flwr.client import NumPyClient
+    from flwr.client.mod import secaggplus_mod
+    from flwr.clientapp import ClientApp
+    from flwr.common import ndarrays_to_parameters
+    from flwr.common.serde import message_from_proto, message_to_proto
+    from flwr.server import LegacyContext, ServerConfig
+    from flwr.server.strategy import FedAvg
+    from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+    from flwr.supercore.run import Run
+    from flwr.supercore.task_identity import TaskIdentity
+
+    class Client(NumPyClient):
+        def fit(self, parameters, config):
+            change = np.random.default_rng().standard_normal(LARGE, np.float32)
+            return [parameters[0] + 0.05 * change], 16, {}
+
+    app = ClientApp(lambda context: Client().to_client(), [secaggplus_mod])
+    sent = {"up": 0, "down": 0}
+
+    def carried(message, way):
+        proto = message_to_proto(message)
+        sent[way] += proto.ByteSize()
+        return message_from_proto(proto)
+
+    nodes = {n: Context(1, n, {}, RecordDict(), {}) for n in range(2, 6)}
+
+    class Grid:
+        run = Run.create_empty(1)
+
+        def get_node_ids(self):
+            return list(nodes)
+
+        def send_and_receive(self, messages, timeout=None):
+            return [
+                carried(app(carried(m, "down"), nodes[m.metadata.dst_node_id]), "up")
+                for m in messages
+            ]
+
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+    first = ndarrays_to_parameters([np.zeros(LARGE, np.float32)])
+    strategy = FedAvg(fraction_evaluate=0, min_fit_clients=4, initial_parameters=first)
+    context = LegacyContext(Context(1, 1, {}, RecordDict(), {}), ServerConfig(1), strategy)
+    began = time.perf_counter()
+    DefaultWorkflow(SecAggPlusWorkflow(3, 2, max_weight=16))(Grid(), context)
+    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    up, down = (sent[way] / 4 / LARGE for way in ("up", "down"))
+    print(f"| SecAgg+ | 4 | {seconds:.1f} | {up:.2f} | {down:.2f} | {peak / 1024:.0f} in all | |")
+
+
+def upload():
+    from sealfed.deploy import fleet
+    from sealfed.deploy.kits import Kit
+    from sealfed.deploy.node import Node
+    from sealfed.deploy.post import Post
+
+    def answer(node):
+        with node.connected(15):
+            node.reply(node.receive()[0], data)
+
+    data = np.random.default_rng(0).bytes(600 * 2**20)
+    with tempfile.TemporaryDirectory() as place, ThreadPoolExecutor() as threads:
+        kits = provision(Path(place), 2, {})
+        kit = Kit.open(kits["server"], "server")
+        post = Post(kit.card.sites, sealfed.Config().deploy)
+        with fleet.serving(kit, post, kit.card.address):
+            threads.submit(answer, Node(Kit.open(kits["s0"], "site")))
+            while not post.present():
+                time.sleep(0.05)
+            began = time.perf_counter()
+            [whole] = [reply == data for _, reply in post(b"go", ["s0"])]
+            print(f"An upload of 600 MiB: whole is {whole}, in {time.perf_counter() - began:.1f} s")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["overhead", "large", "upload", "secagg"]:
+        globals()[part]()
