@@ -3,6 +3,8 @@
 The keys in tests/fixtures protect nothing. Never change a version's files once it is released.
 """
 
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,20 @@ def small_run(out):
     return sealfed.run(settings, model=small_net, sites=blobs(), out=out, record=True)
 
 
+def resumable_run(rounds, **more):
+    return sealfed.run(config("ditto", rounds=rounds), model=small_net, sites=blobs(), **more)
+
+
+def write_resumable(folder):
+    """A run with its checkpoints, and a kit less its keys, whose formats are pinned apart."""
+    resumable_run(1, out=folder / "resumable")
+    with tempfile.TemporaryDirectory() as place:
+        kits = sealfed.provision({"rounds": 7}, ["a", "b"], "localhost:9443", place)
+        shutil.copytree(
+            kits["server"], folder / "kit", ignore=shutil.ignore_patterns("*.pem", "*.sfed")
+        )
+
+
 def write(folder):
     key, classic = sealfed.SecretKey.generate(), ClassicKey.generate(Parameters(28, 26))
     ranges = [key.encrypt_ranges(*site) for site in SITES]
@@ -45,6 +61,7 @@ def write(folder):
         (folder / f"{name}.sfed").write_bytes(data)
     (folder / "state-digest.txt").write_text(STATE.digest(key))
     small_run(folder / "run")
+    write_resumable(folder)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ def saved(folder, text, name="rows.csv", encoding="utf-8"):
         "Site,,,,\n" + ROWS + "Total,1204.25,,,\n",
         ROWS.replace("a\n3", "a\n" + ROWS.splitlines()[0] + "\n3"),
         ROWS.replace("sex,label,site", "Sex,LABEL,Site").replace("5,1,f,no", "5,1,F,No"),
+        ROWS.replace("5,1,f,no", "5,1,\uff46,no."),
         ROWS.replace("3,,", "3,N/A,"),
         ROWS.replace("3,,", "3,?,").replace("1200.5", '"1,200.5"'),
         ROWS.replace(",", "\t"),
@@ -112,6 +113,12 @@ def test_settings_settle_what_a_file_cannot(tmp_path):
     for mark, value in ((",", 1200), (".", 1.2)):
         study = load(path, **names, decimal=mark, encoding="cp1252")
         assert contents(study) == {"a": [([value], "sí")], "b": [([3], "no")]}
+
+
+def test_a_row_that_looks_a_little_like_the_given_names_is_a_row(tmp_path):
+    path = saved(tmp_path, "x,y,z,0,north\na,b,c,1,south\n")
+    study = load(path, columns=["a", "b", "c", "label", "site"], site="site")
+    assert [len(site.train) for site in study.sites.values()] == [1, 1]
 
 
 def test_a_sites_own_column_names(tmp_path):

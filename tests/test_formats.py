@@ -1,6 +1,7 @@
 """Bytes and folders of format 1 open in this release, and mix with what it writes."""
 
 import json
+import shutil
 import struct
 
 import numpy as np
@@ -9,11 +10,12 @@ import xxhash
 from helpers import blobs, flip_bit, same, small_net
 from hypothesis import given
 from hypothesis import strategies as st
-from pinned import FIXTURES, RAMP, SITES, STATE, small_run
+from pinned import FIXTURES, RAMP, SITES, STATE, resumable_run, small_run
 from safetensors.torch import load_file
 
 from sealfed import Config, Layout, MessageError, SecretKey, add, wire
 from sealfed.ckks.classic import ClassicKey, ClassicSum
+from sealfed.deploy.kits import Kit
 from sealfed.state import State
 
 V1 = FIXTURES / "v1"
@@ -106,3 +108,17 @@ def test_a_new_run_has_the_files_and_fields_of_the_stored_one(tmp_path):
         if old.suffix == ".sfed":
             was, now = wire.unpack(old.read_bytes()), wire.unpack(new.read_bytes())
             assert (was.kind, was.header.keys()) == (now.kind, now.header.keys())
+
+
+def test_a_stored_checkpoint_goes_on(tmp_path):
+    shutil.copytree(V1 / "resumable", tmp_path / "run")
+    redone = []
+    resumed = resumable_run(2, out=tmp_path / "run", resume=True, on_round=redone.append)
+    assert [line["round"] for line in redone] == [2]
+    for name, tensor in resumable_run(2).state_dict("b").items():
+        np.testing.assert_allclose(resumed.state_dict("b")[name], tensor, atol=1e-5)
+
+
+def test_a_stored_kit_opens():
+    kit = Kit.open(V1 / "kit", "server")
+    assert (list(kit.card.identities), kit.config(None).rounds) == (["a", "b"], 7)

@@ -1,5 +1,6 @@
 """Kits, and whom a server lets in. Here the parties are threads, on loopback with TLS."""
 
+import json
 import shutil
 import ssl
 import stat
@@ -247,3 +248,19 @@ def test_check_needs_no_server_and_writes_nothing():
     }
     wrong = CliRunner().invoke(app, [*arguments, "data/north.csv", "--set", "data.label=lable"])
     assert 'Did you mean "label"' in wrong.stderr
+
+
+@pytest.mark.parametrize("run", ["another", "the same, from an old copy"])
+def test_a_site_keeps_its_rounds_from_a_server_that_has_lost_them(run):
+    federate()
+    Path("out/north/summary.json").unlink()
+    before = {file: file.read_bytes() for file in Path("out/north/checkpoint").iterdir()}
+    facts = json.loads(Path("out/server/checkpoint/round-000003.json").read_text())["facts"]
+    hello = {"run": "0" if run == "another" else facts["run"], "round": 0, "terms": facts["server"]}
+    with post_room() as post, ThreadPoolExecutor(1) as threads:
+        joined = threads.submit(sealfed.join, "kits/north", "data/north.csv", "out/north")
+        until(post.present)
+        list(post(wire.pack("hello", hello), ["north"]))
+    with pytest.raises(sealfed.SealfedError, match=r"another run|would lose"):
+        joined.result()
+    assert before == {file: file.read_bytes() for file in Path("out/north/checkpoint").iterdir()}

@@ -78,6 +78,9 @@ def test_a_language_model_gets_more_rounds(llama, tmp_path):
 
     run(1, out=tmp_path)
     assert_alike(run(3, out=tmp_path, resume=True), run(3))
+    llama = tiny.save(tmp_path / "another", initializer_range=0.1)
+    with pytest.raises(ConfigError, match="frozen weights"):
+        run(4, out=tmp_path, resume=True)
 
 
 def test_the_command_goes_on_with_the_folders_own_config_and_no_other(tmp_path):

@@ -49,8 +49,7 @@ class Checkpoints:
                 file.unlink()
 
     def latest(self, at_most: float = float("inf")) -> Checkpoint | None:
-        numbers = (int(file.stem[-6:]) for file in self._folder.glob("round-??????.json"))
-        number = max((number for number in numbers if number <= at_most), default=None)
+        number = max((number for number in self._numbers() if number <= at_most), default=None)
         if number is None:
             return None
         try:
@@ -61,6 +60,13 @@ class Checkpoints:
         except (KeyError, TypeError, ValueError):
             raise DataError(f"The checkpoint {self._list(number)} is damaged.") from None
         raise DataError(f"The checkpoint {self._list(number)} needs a later sealfed.")
+
+    def drop_after(self, number: int) -> None:
+        for later in (each for each in self._numbers() if each > number):
+            self._list(later).unlink()
+
+    def _numbers(self) -> list[int]:
+        return [int(file.stem[-6:]) for file in self._folder.glob("round-??????.json")]
 
     def _list(self, number: int) -> Path:
         return self._folder / f"round-{number:06}.json"

@@ -121,7 +121,8 @@ class Simulation:
     def _terms(self) -> terms.Terms:
         study = self._home.study
         sizes = {f'the rows of "{n}"': [len(s.train), len(s.test)] for n, s in study.sites.items()}
-        return dict(json.loads(json.dumps(terms.of_run(study.config) | sizes, default=str)))
+        found = terms.of_run(study.config) | study.fingerprint() | sizes
+        return dict(json.loads(json.dumps(found, default=str)))
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         config, facts = self._home.draft.config, checkpoint.facts
@@ -132,7 +133,8 @@ class Simulation:
                 f"The run is at round {checkpoint.round}, and rounds is {config.rounds}."
             )
         self._home.restore(checkpoint)
-        if odd := terms.differences(self._terms, facts["terms"], "in the run"):
+        stored = facts["terms"]
+        if odd := terms.differences(terms.known_to(stored, self._terms), stored, "in the run"):
             raise ConfigError(f"The run cannot be resumed with other settings or data: {odd}.")
         self._ledger.restore(checkpoint)
         self._server.restore(next(iter(self.sites.values())).state.digest(self._key), self.sites)

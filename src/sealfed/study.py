@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from sealfed import methods, models, seeds
+from sealfed import methods, models, seeds, terms
 from sealfed.config import TEXT_MODELS, Config
 from sealfed.data import examples, scaling
 from sealfed.data.agreeing import Asking
@@ -64,6 +64,19 @@ class Study:
     start: State
     ranks: dict[str, int]
     exam: Callable[[Tensors], Scores] | None
+
+    def fingerprint(self) -> terms.Terms:
+        """Frozen weights are never sent, so a few of each stand in, as bfloat16 would hold them."""
+        shapes = {name: t.shape for name, t in (self.start.shared | self.start.personal).items()}
+        frozen = [
+            parameter.detach().flatten()[:4].to("cpu", torch.bfloat16).tolist()
+            for name, parameter in self.trainer.model.named_parameters()
+            if not parameter.requires_grad and "original_module" not in name
+        ]
+        return {
+            "the model's shape": terms.digest(shapes),
+            "the model's frozen weights": terms.digest(frozen),
+        }
 
     def account(self, left_out: Counter[str]) -> dict[str, Any]:
         """What became of the rows and the columns."""

@@ -1,5 +1,6 @@
 """Which settings all sites must share, which the server needs, and which are a site's own."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,8 +60,15 @@ def for_server(config: Config) -> Config:
 
 
 def of_server(config: Config) -> Terms:
-    flat = _flat(for_server(config).model_dump(exclude={"deploy", "model"}, exclude_defaults=True))
-    return _flat(config.model_dump(include=set(_SERVERS))) | flat
+    found = _flat(config.model_dump(include=set(_SERVERS)))
+    selective = config.method.name == "cka-lora"
+    steps = config.method.model_dump(include=set(_CLEAR_STEPS)) if selective else None
+    return found | {"the steps in clear": steps}
+
+
+def known_to(stored: Mapping[str, Any], terms: Terms) -> Terms:
+    """Less any settings that a later release has added since `stored` was written."""
+    return {key: value for key, value in terms.items() if key in stored or " " in key}
 
 
 def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -> str:
@@ -70,6 +78,10 @@ def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -
         f"{key} is {here.get(key, 'absent')!r} here and {there.get(key, 'absent')!r} {where}"
         for key in odd[:5]
     )
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
 def _flat(settings: Mapping[str, Any]) -> Terms:

@@ -133,9 +133,9 @@ class Column:
 
 
 def keys(values: pd.Series) -> NDArray[Any]:
-    """Values with one meaning get one key: "Male" and " male", or 1, "1.0" and "01"."""
-    texts = values.astype(str).str.normalize("NFC").str.replace(r"[\s\xa0]+", " ", regex=True)
-    texts = texts.str.strip().str[:_LONGEST_KEY]
+    """Values with one meaning get one key: "Male" and " male.", or 1, "1.0" and "01"."""
+    texts = values.astype(str).str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
+    texts = texts.str.strip().str.replace(r"(\w\w)\.$", r"\1", regex=True).str[:_LONGEST_KEY]
     lower = texts.str.casefold()
     found = np.array(lower.mask(lower.str.fullmatch(_CASED), texts), object)
     numbers = _numbers(texts)

@@ -10,6 +10,7 @@ import torch
 from sealfed.config import TEXT_MODELS, Config, DataConfig
 from sealfed.data import images, pool, sources
 from sealfed.data.agreeing import Asking
+from sealfed.data.cells import Column
 from sealfed.data.examples import Selection, SiteData
 from sealfed.data.images import Images
 from sealfed.data.places import loosely
@@ -98,7 +99,9 @@ def _inputs(table: pd.DataFrame, names: list[str], config: Config) -> Table | Im
     data, model = config.data, config.model.name
     if not names:
         raise DataError("The data has no column to learn from, beside the label and the site.")
-    usual = [name for name in names if name.lower() in ("text", "sentence")]
+    usual = [
+        n for n in names if n.lower() in ("text", "sentence") and not Column(table[n]).is_plain
+    ]
     wants_text = model in TEXT_MODELS or (model is None and usual and not data.features)
     if data.text or wants_text:
         chosen = data.text or usual[:1] or names

@@ -72,7 +72,13 @@ def delimited(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFr
 def excel(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
     import python_calamine
 
-    options = {"header": None, "dtype": str, "keep_default_na": False, "engine": "calamine"}
+    options: dict[str, Any] = {
+        "header": None,
+        "dtype": str,
+        "keep_default_na": False,
+        "engine": "calamine",
+    }
+    options |= {"engine_kwargs": {"load_merged_cells": False}}
     try:
         sheets = pd.read_excel(path, reading.config.sheet and [reading.config.sheet], **options)
     except python_calamine.CalamineError as error:
@@ -106,7 +112,10 @@ def _header(rows: Sequence[list[str]], reading: Reading) -> _Header:
     found = {n: len(expected.intersection(map(loosely, row))) for n, row in filled.items()}
     # A title can be one of the names too, but it is not as wide as the header.
     first = max(filled, key=lambda n: (found[n], found[n] and sum(map(bool, filled[n])) > 1))
-    if given and 2 * found[first] <= len(given):
+    cells = set(map(loosely, filter(None, filled[first])))
+    # Cells can equal some of the names by chance, as a row of a, b and c does.
+    whole = cells <= expected or cells >= set(map(loosely, reading.expected))
+    if given and not (whole and 2 * found[first] > len(given)):
         [(width, count)] = Counter(map(len, filled.values())).most_common(1)
         # Rows to predict may lack the label.
         unlabelled = [name for name in given if name not in {reading.config.label_column}]

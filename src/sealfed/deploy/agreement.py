@@ -5,7 +5,6 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-import torch
 import xxhash
 
 from sealfed import terms
@@ -15,7 +14,7 @@ from sealfed.errors import ConfigError
 from sealfed.rounds import Rounds
 from sealfed.site import Play
 from sealfed.state import State
-from sealfed.study import Draft, Study
+from sealfed.study import Draft
 from sealfed.terms import Terms
 
 _LONGEST_SHOWN = 80
@@ -30,7 +29,7 @@ class CheckedRounds(Rounds):
         settings = _of_settings(self.draft)
         yield from _with_the_majority(settings)
         state = yield from super().play(stage, number, State({}))
-        model = _of_model(self.draft.settle(state.schema))
+        model = self.draft.settle(state.schema).fingerprint()
         yield from _with_the_majority(model)
         return replace(state, terms=json.dumps([settings, model], sort_keys=True))
 
@@ -38,8 +37,10 @@ class CheckedRounds(Rounds):
 def require_fit(draft: Draft, state: State) -> None:
     """For a site that was not at the opening, or has restarted since."""
     settings, model = json.loads(state.terms)
-    _require_alike(_of_settings(draft), settings)
-    _require_alike(_of_model(draft.settle(state.schema)), model)
+    # A run outlives an upgrade, since every message and file names its own format.
+    del settings["sealfed"]
+    _require_alike(terms.known_to(settings, _of_settings(draft)), settings)
+    _require_alike(draft.settle(state.schema).fingerprint(), model)
 
 
 def _with_the_majority(own: Terms) -> Asking[None]:
@@ -71,23 +72,10 @@ def _of_settings(draft: Draft) -> Terms:
     return {key: _brief(value) for key, value in found.items()}
 
 
-def _of_model(study: Study) -> Terms:
-    """Frozen weights are never sent, so a few of each stand in, as bfloat16 would hold them."""
-    shapes = {
-        name: tensor.shape for name, tensor in (study.start.shared | study.start.personal).items()
-    }
-    frozen = [
-        parameter.detach().flatten()[:4].to("cpu", torch.bfloat16).tolist()
-        for name, parameter in study.trainer.model.named_parameters()
-        if not parameter.requires_grad and "original_module" not in name
-    ]
-    return {"the model's shape": _digest(shapes), "the model's frozen weights": _digest(frozen)}
-
-
 def _brief(value: Any) -> Any:
     text = json.dumps(value, sort_keys=True, default=str)
-    return json.loads(text) if len(text) <= _LONGEST_SHOWN else f"{text[:40]}... ({_digest(value)})"
-
-
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+    return (
+        json.loads(text)
+        if len(text) <= _LONGEST_SHOWN
+        else f"{text[:40]}... ({terms.digest(value)})"
+    )

@@ -14,6 +14,7 @@ from sealfed.coordinator import Outcome
 from sealfed.deploy import agreement, kits
 from sealfed.deploy.kits import Kit
 from sealfed.deploy.node import Node
+from sealfed.display import brief_scores
 from sealfed.errors import ConfigError, FederationError, explain
 from sealfed.folder import RunFolder
 from sealfed.home import Home, repeatably
@@ -125,32 +126,40 @@ class _Member:
         own = json.loads(json.dumps(terms.of_server(self._config)))
         if odd := terms.differences(own, message.field("terms", dict), "at the server"):
             raise ConfigError(f"This site obeys its own config, and the server's differs: {odd}.")
-        self._run, folder = message.field("run", str), self._ledger.folder
-        assert folder is not None
-        last = folder.checkpoints.latest() if self._has_saved else None
-        if (
-            last
-            and last.round
-            and (last.facts.get("run"), *last.facts["trained"]) != (self._run, self._card.name)
-        ):
-            raise ConfigError(
-                f"{folder.path} holds another run than the server's. If the server was meant to go "
-                "on, start it with --resume. If not, choose another folder or pass --overwrite."
-            )
-        # The server may have stopped before a round that this site saw to its end.
-        self._site.state = State({})
-        if (
-            last
-            and last.facts.get("run") == self._run
-            and (kept := folder.checkpoints.latest(message.field("round", int)))
-        ):
-            agreement.require_fit(self._draft, self._home.common_state(kept))
-            self._home.restore(kept)
-            self._ledger.restore(kept)
+        self._run = message.field("run", str)
+        self._go_back_to(message.field("round", int))
         log.info("Joined as %s.", self._card.name)
         return wire.pack(
             "done", {"topic": message.id, "digest": self._site.state.digest(self._key)}
         )
+
+    def _go_back_to(self, number: int) -> None:
+        """The server may have stopped before it recorded a round that this site saw to its end."""
+        self._site.state, folder = State({}), self._ledger.folder
+        if not (folder and self._has_saved and (last := folder.checkpoints.latest())):
+            return
+        ours = (last.facts.get("run"), *last.facts.get("trained", ())) == (
+            self._run,
+            self._card.name,
+        )
+        if last.round and not ours:
+            raise ConfigError(
+                f"{folder.path} holds another run than the server's. If the server was meant to go "
+                "on, start it with --resume. If not, choose another folder or pass --overwrite."
+            )
+        if ours and last.round > number + 1:
+            raise FederationError(
+                f"The server is at round {number}, as from an old copy of its folder, and this "
+                f"site at round {last.round}. Going back would lose the rounds between."
+            )
+        if ours and (kept := folder.checkpoints.latest(number)):
+            agreement.require_fit(self._draft, self._home.common_state(kept))
+            self._home.restore(kept)
+            self._ledger.restore(kept)
+        else:
+            self._ledger.rounds.clear()
+            folder.cut_back([], 0)
+        folder.checkpoints.drop_after(number if ours else -1)
 
     def _answer(self, message: wire.Message, data: bytes) -> bytes:
         site, before = self._site, self._site.state
@@ -179,18 +188,13 @@ class _Member:
         return reply
 
     def _progress(self) -> str:
-        from sealfed.display import brief_scores
-
         scores = self._outcome.stage == "train" and brief_scores(self._ledger.rounds[-1])
         return f" Scores: {scores}." if scores else ""
 
     def _end(self, message: wire.Message) -> Result:
         if not message.field("finished", bool):
-            why = (
-                f" This site last sat out because of: {explain(f)}"
-                if (f := self._site.failure)
-                else ""
-            )
+            failure = self._site.failure
+            why = f" This site last sat out because of: {explain(failure)}" if failure else ""
             raise FederationError(
                 f"The server stopped the run, since too few sites took part.{why} "
                 "If it is resumed, join again with the same command."

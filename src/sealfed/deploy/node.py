@@ -44,6 +44,8 @@ class Node:
         self._client = flower.FleetHttpClient(
             f"https://{self._address}", interceptors=[self], verify=self._tls, timeout=60
         )
+        # A server must not be able to send this site's requests elsewhere.
+        self._client._client.follow_redirects = False
         self._node, self._away = flower.Node(), False
 
     @contextmanager

@@ -99,7 +99,8 @@ class _Server:
             raise ConfigError(f"{folder.path} holds a run that this server did not make.")
         if (folder.path / "summary.json").exists():
             raise ConfigError(f"The run in {folder.path} is finished.")
-        if odd := terms.differences(self._terms, facts["server"], "in the run"):
+        stored = facts["server"]
+        if odd := terms.differences(terms.known_to(stored, self._terms), stored, "in the run"):
             raise ConfigError(f"The run cannot be resumed with other settings: {odd}.")
         self._ledger.restore(checkpoint)
         self._coordinator.restore(facts["digest"], ())
@@ -121,7 +122,7 @@ class _Server:
                     ) from None
                 log.warning("%s It will be tried again.", error)
                 # Any site that finished the round must go back to before it.
-                self._greeted.clear()
+                self._greet(again=True)
                 self._gather(self._config.deploy.return_wait)
         if outcome.stage == "train":
             self._ledger.end_round(outcome, {"global": None, "personal": None, "figures": {}})
@@ -153,25 +154,23 @@ class _Server:
                 told = True
             time.sleep(0.1)
 
-    def _greet(self) -> None:
+    def _greet(self, *, again: bool = False) -> None:
         """Tell each site that is new, or has restarted, where the run stands."""
         sessions = self.post.present()
-        new = {name: s for name, s in sessions.items() if self._greeted.get(name) != s}
-        if not new:
+        new = [name for name in sessions if self._greeted.get(name) != sessions[name]]
+        if again:
+            self._greeted.clear()
+        if not (asked := list(sessions) if again else new):
             return
         facts = {"run": self._facts["run"], "round": self._round, "terms": self._terms}
-        admitted = self._coordinator.greet(list(new), facts)
+        admitted = self._coordinator.greet(asked, facts)
         for name in new:
-            log.log(
-                *(
-                    (logging.INFO, "%s has joined.")
-                    if name in admitted
-                    else (logging.WARNING, "%s did not join: its own log says why.")
-                ),
-                name,
-            )
-        self._greeted |= new
-        self._admitted = self._admitted - new.keys() | admitted
+            if name in admitted:
+                log.info("%s has joined.", name)
+            else:
+                log.warning("%s did not join. Its own log says why.", name)
+        self._greeted |= sessions
+        self._admitted = self._admitted.difference(asked) | admitted
 
     def _present(self) -> list[str]:
         sessions = self.post.present()
