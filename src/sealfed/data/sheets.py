@@ -72,13 +72,12 @@ def delimited(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFr
 def excel(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
     import python_calamine
 
-    options: dict[str, Any] = {
+    options = {
         "header": None,
         "dtype": str,
         "keep_default_na": False,
         "engine": "calamine",
     }
-    options |= {"engine_kwargs": {"load_merged_cells": False}}
     try:
         sheets = pd.read_excel(path, reading.config.sheet and [reading.config.sheet], **options)
     except python_calamine.CalamineError as error:
