@@ -203,7 +203,12 @@ def test_a_server_cannot_switch_encryption_off():
 
 
 @pytest.mark.parametrize(
-    "study", ["protection.name=ckks-classic", "protection.name=none", "method.name=fedper"]
+    "study",
+    [
+        "protection.name=ckks-classic",
+        "protection.name=none",
+        *(f"method.name={name}" for name in ("local", "fedavg", "finetune", "fedper")),
+    ],
 )
 def test_a_new_study_needs_no_new_keys_and_a_site_has_its_own_columns(study):
     table = pd.read_csv("data/west.csv").rename(columns={"age": "Alter", "ward": "WARD"})
@@ -211,7 +216,8 @@ def test_a_new_study_needs_no_new_keys_and_a_site_has_its_own_columns(study):
     ended = federate({"west": [study, "data.rename.Alter=age"]}, [study])
     assert ended["server"].result()["absences"] == 0
     summaries = [ended[site].result().summary for site in SITES]
-    assert summaries[0]["personal"] == summaries[2]["personal"]
+    scores = [[summary["global"], summary["personal"]] for summary in summaries]
+    assert scores[0] == scores[2] != [None, None]
     assert len(sealfed.predict("out/west", "data/west.csv", site="west")) == len(table)
 
 

@@ -223,6 +223,10 @@ def test_predicting_new_rows_as_they_come(clinics, tmp_path, caplog):
     assert table["note"].tolist() == ["'=1+1", "b"]
     assert '"attic", which training never saw' in caplog.text
 
+    (tmp_path / "new.csv").write_text(rows, encoding="utf-16")
+    again = CliRunner().invoke(app, [*arguments, "--site", "0", "--set", "data.encoding=utf-16"])
+    assert pd.read_csv(io.StringIO(again.stdout)).equals(table)
+
     frame = pd.DataFrame({"age": 85, "ward": "icu", "smokes": False, "chol": 180.5}, index=["p"])
     twin = sealfed.predict(tmp_path / "out/sites/0", frame).loc["p"]
     assert twin["prediction"] == "=Unwell"

@@ -88,15 +88,15 @@ def predict(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="In place of the run's model.name.")
     ] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Write CSV to standard output: for each row of INPUT, the model's prediction."""
     from sealfed import prediction
 
     _log_to_terminal()
     with _plain_errors():
-        typer.echo(
-            prediction.to_csv(prediction.predict(folder, rows, site=site, model=model)), nl=False
-        )
+        table = prediction.predict(folder, rows, site=site, model=model, overrides=overrides or ())
+        typer.echo(prediction.to_csv(table), nl=False)
 
 
 @app.command()

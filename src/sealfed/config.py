@@ -349,6 +349,10 @@ class Config(_Section):
         Paths in the file are relative to it, and those in overrides to the working folder.
         """
         settings = dict(DEMO) if path is None else _anchored(_read(Path(path)), Path(path).parent)
+        return cls.changed(settings, overrides)
+
+    @classmethod
+    def changed(cls, settings: Mapping[str, Any], overrides: Iterable[str]) -> Self:
         for override in overrides:
             settings = _merged(settings, _anchored(_parse_override(override), Path()))
         return cls(**settings)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -13,7 +14,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from sealfed import models, training
-from sealfed.config import DataConfig, suggestion
+from sealfed.config import Config, DataConfig, suggestion
 from sealfed.data import files, outputs, scaling, sources
 from sealfed.data.schema import Schema
 from sealfed.data.sheets import Reading
@@ -27,12 +28,18 @@ _VALUES_AT_ONCE = 2**17
 
 
 def predict(
-    folder: str | Path, rows: Any, *, site: str | None = None, model: str | Builder | None = None
+    folder: str | Path,
+    rows: Any,
+    *,
+    site: str | None = None,
+    model: str | Builder | None = None,
+    overrides: Iterable[str] = (),
 ) -> pd.DataFrame:
     """The rows, each with a `prediction` and, from a classifier, a `probability_LABEL` a label.
 
     `folder` is a run's, or one of its models'. `rows` is a path, as in data.path, or a table.
     `model` takes the place of the run's model.name, if that has moved or came from Python.
+    `overrides` are "key=value", for a file that is saved otherwise than the training data was.
     """
     place = _model_folder(Path(folder), site)
     card, schema = _card(place / CARD)
@@ -41,18 +48,20 @@ def predict(
             "This run's data came from Python, so it has no columns to read. "
             "Load its model.safetensors into your model, and call that."
         )
-    config = DataConfig(**schema.reading)
-    table = _table(rows, schema, config)
+    settings = {"data": schema.reading, **(schema.language or {})}
+    if schema.language:
+        settings["model"] |= {"adapter": place.resolve()} | ({"name": model} if model else {})
+    config = Config.changed(settings, overrides)
+    table = _table(rows, schema, config.data)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         if schema.language:
             from sealfed.language import prediction
 
-            found = prediction.predict(
-                place, schema, table, model if isinstance(model, str) else None
-            )
+            found = prediction.predict(config, schema, table)
         else:
             network = _network(place, model or card["model"], schema)
-            found = _outputs(network, card["scaling"], schema, table, config)
+            network.to(training.device(config.train.device))
+            found = _outputs(network, card["scaling"], schema, table, config.data)
     plain = [name for name in table if all(map(_is_plain, table[name].dropna().head(1)))]
     shown = table[plain].rename(columns=lambda name: f"input_{name}" if name in found else name)
     result = pd.concat([shown.reset_index(drop=True), found], axis=1)
@@ -104,7 +113,7 @@ def _network(place: Path, source: str | Builder | None, schema: Schema) -> nn.Mo
         raise DataError(
             f"The weights in {place} cannot be loaded into the model. {error}"
         ) from None
-    return network.eval().to(training.device("auto"))
+    return network.eval()
 
 
 def _outputs(

@@ -1,7 +1,5 @@
 """Writing or classifying with a saved adapter."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import torch
@@ -16,10 +14,7 @@ from sealfed.language.pretrained import Base
 from sealfed.language.tokens import Encoder
 
 
-def predict(place: Path, schema: Schema, table: pd.DataFrame, name: str | None) -> pd.DataFrame:
-    settings = schema.language or {}
-    model = settings["model"] | {"adapter": place.resolve()} | ({"name": name} if name else {})
-    config = Config(**settings | {"model": model, "data": schema.reading})
+def predict(config: Config, schema: Schema, table: pd.DataFrame) -> pd.DataFrame:
     base = Base.open(config.model, training.device(config.train.device))
     encoder = Encoder(base.tokenizer, config.data, base.max_length)
     tuner = setup.load_tuner(config, base, schema)
