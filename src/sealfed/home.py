@@ -1,7 +1,7 @@
 """The sites of one process, with their checkpoints and results. A simulation has all of them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -125,6 +125,17 @@ class Home:
         if folder:
             result.save(folder)
         return result
+
+    @contextmanager
+    def keeping_models(self) -> Iterator[None]:
+        """A run that stops early keeps the models of its last whole round, if the disk allows."""
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                if self.ledger.rounds:
+                    self.result()
+            raise
 
     def finish(self, sites: int, unscored: Sequence[str]) -> Result:
         result, study, known = self.result(), self.study, self._known

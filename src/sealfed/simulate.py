@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -98,23 +98,16 @@ class Simulation:
         ledger.started = started
         rounds = self.study.config.rounds
         home.begin()
-        try:
-            with self._reasons():
-                if self._opening:
-                    home.save(self._opening, terms=self._terms)
-                for number in range(len(ledger.rounds) + 1, rounds + 1):
-                    ledger.start_round()
-                    home.note(outcome := self._server.train(number))
-                    home.save(outcome, terms=self._terms)
-                    if on_round:
-                        on_round(ledger.rounds[-1])
-                home.note(closing := self._server.close())
-        except BaseException:
-            # A run that stops early keeps the models of its last whole round, if the disk allows.
-            with suppress(OSError):
-                if ledger.rounds:
-                    home.result()
-            raise
+        with home.keeping_models(), self._reasons():
+            if self._opening:
+                home.save(self._opening, terms=self._terms)
+            for number in range(len(ledger.rounds) + 1, rounds + 1):
+                ledger.start_round()
+                home.note(outcome := self._server.train(number))
+                home.save(outcome, terms=self._terms)
+                if on_round:
+                    on_round(ledger.rounds[-1])
+            home.note(closing := self._server.close())
         return home.finish(len(self.sites), closing.absent)
 
     @cached_property

@@ -167,11 +167,9 @@ def _ordinary(
     if builder is None:
         name = models.default_name(schema)
         config, builder = _with(config, "model", name=name), models.BUILT_IN[name]
-    if config.model.name in TEXT_MODELS and "optimizer" not in config.train.model_fields_set:
-        chosen = config.train.model_dump(include={"lr"} & config.train.model_fields_set)
-        config = (
-            config if chosen or config.train.momentum else _with(config, "train", **_TEXT_TRAINING)
-        )
+    chosen = config.train.model_fields_set & _TEXT_TRAINING.keys() or config.train.momentum
+    if config.model.name in TEXT_MODELS and not chosen:
+        config = _with(config, "train", **_TEXT_TRAINING)
     return Setup(config, Supervised(models.build(builder, schema), config.train, loss, schema))
 
 

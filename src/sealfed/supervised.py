@@ -29,9 +29,7 @@ class Supervised(Trainer):
                 "train.class_weights is for the built-in loss. Weigh classes in yours."
             )
         self._target = schema.target
-        self._loss: Loss = loss or (
-            _squared_error if schema.target else nn.functional.cross_entropy
-        )
+        self._loss: Loss = loss or (_huber if schema.target else nn.functional.cross_entropy)
         if isinstance(loss, nn.Module):
             loss.to(self.device)
         self._dtype = next(iter(self.weights.parameters.values())).dtype
@@ -86,8 +84,8 @@ class Supervised(Trainer):
         ]
 
 
-def _squared_error(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Huber's form of it, since plain SGD diverges on the outliers that real tables have."""
+def _huber(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """With squared errors, plain SGD diverges on the outliers that real tables have."""
     return nn.functional.huber_loss(outputs.reshape(targets.shape), targets)
 
 

@@ -104,14 +104,22 @@ class Column:
 
     def as_numbers(self, remedy: str) -> Floats:
         """NaN where a value is missing."""
-        bad = self.words | (np.abs(self.numbers) > LARGEST_VALUE)
-        if bad.any():
-            first = int(bad.argmax())
+        if (first := self._first_unfit) is not None:
             raise DataError(
                 f'{at(self.cells.index[first])}: column "{self.name}" holds '
                 f'"{str(self.cells.iloc[first])[:40]}", where a plain number is needed. '
                 f"Correct the cell, list the spelling under data.missing, or {remedy}."
             )
+        return self.numbers if self.is_plain else self._numbers_and_truths
+
+    @cached_property
+    def _first_unfit(self) -> int | None:
+        """Each simulated site asks about the label's column, which holds the rows of them all."""
+        unfit = self.words | (np.abs(self.numbers) > LARGEST_VALUE)
+        return int(unfit.argmax()) if unfit.any() else None
+
+    @cached_property
+    def _numbers_and_truths(self) -> Floats:
         return np.where(np.isnan(self.numbers), self.truths, self.numbers)
 
     @cached_property

@@ -117,7 +117,7 @@ def _header(rows: Sequence[list[str]], reading: Reading) -> _Header:
     if given and not (whole and 2 * found[first] > len(given)):
         [(width, count)] = Counter(map(len, filled.values())).most_common(1)
         # Rows to predict may lack the label.
-        unlabelled = [name for name in given if name not in {reading.config.label_column}]
+        unlabelled = [name for name in given if name != reading.config.label_column]
         lacking = width == len(unlabelled) and reading.config.label_column not in reading.expected
         names = unlabelled if lacking else given
         return _Header(0, names, (0, count * (width == len(names))))

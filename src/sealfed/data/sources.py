@@ -111,7 +111,7 @@ def _files(path: str) -> list[Path]:
             return [place] if notes else chosen
     if place.is_dir() or files:
         return [place] if place.is_dir() else files
-    problem = "matches no file" if glob.has_magic(path) and "*" in path else "does not exist"
+    problem = "matches no file" if "*" in path else "does not exist"
     raise DataError(f"The path is {path}, which {problem}.")
 
 

@@ -140,15 +140,15 @@ class Table:
 
     def _objection(self, name: str, survey: _Survey, kinds: float, numeric: bool) -> str | None:
         filled = survey.numbers + survey.truths + survey.words
+        if not filled:
+            return "empty"
         if name in self._named:
             if not numeric and kinds > 1.2 * MOST_IF_NAMED:
                 raise DataError(
                     f'Column "{name}" has over {MOST_IF_NAMED:,} different values, which is too '
                     "many for categories. Group them, or leave the column out."
                 )
-            return None if filled else "empty"
-        if not filled:
-            return "empty"
+            return None
         serial = _SERIAL.search(name) and not survey.repeats and filled > 2 * _FEW
         if not survey.fractions and (serial or (_ID.search(name) and kinds > _FEW)):
             return "an identifier"

@@ -92,15 +92,9 @@ class _Member:
         return self._home.study.account(self._draft.holdings.left_out)
 
     def run(self) -> Result:
-        try:
-            with self._node.connected(self._config.deploy.silence):
-                while (result := self._exchange()) is None:
-                    pass
-        except BaseException:
-            with suppress(OSError):
-                if self._ledger.rounds:
-                    self._home.result()
-            raise
+        with self._home.keeping_models(), self._node.connected(self._config.deploy.silence):
+            while (result := self._exchange()) is None:
+                pass
         return result
 
     def _exchange(self) -> Result | None:
@@ -123,7 +117,7 @@ class _Member:
         return None
 
     def _hello(self, message: wire.Message) -> bytes:
-        own = json.loads(json.dumps(terms.of_server(self._config)))
+        own = terms.of_server(self._config)
         if odd := terms.differences(own, message.field("terms", dict), "at the server"):
             raise ConfigError(f"This site obeys its own config, and the server's differs: {odd}.")
         self._run = message.field("run", str)

@@ -71,7 +71,7 @@ def _aggregate(
     present = site.present
 
     readable = {name: Factors(f.b, np.delete(f.a, hidden[name], 1)) for name, f in own.items()}
-    rank = np.array(max(factors.rank for factors in old.values()))
+    rank = np.array(parts.rank(site.shared))
     clear = yield Reveal("svd", lowrank.as_arrays(readable) | {"rank": rank}, site.examples)
     if site.present != present:
         return None
