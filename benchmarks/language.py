@@ -69,6 +69,7 @@ def main():
         method, protection = run.split("/")
         named = [
             f"data.path={given.path}",
+            "train.workers=1",  # Training is watched from this process.
             f"method.name={method}",
             f"protection.name={protection}",
         ]

@@ -10,7 +10,7 @@ from helpers import Network, same
 from test_lowrank import flipped_qr, use_other_libraries
 
 import sealfed
-from sealfed import Config, ConfigError, FederationError, display, lowrank, wire
+from sealfed import Config, ConfigError, FederationError, facts, lowrank, wire
 from sealfed.language import parts
 from sealfed.lowrank import Factors
 
@@ -223,9 +223,7 @@ def test_cka_lora_hides_the_agreed_columns_and_says_how_little_that_is(llama):
     assert summary["figures"]["actual_ratio"] == summary["figures"]["nominal_ratio"] == 6 / 104
     assert summary["clear_values"] >= 3 * 6 * (104 - 6)
     assert summary["bytes_up_split"]["clear"] > 4 * 3 * 12 * (104 - 6)
-    assert (
-        "94.23% of each site's adapter" in list(display.closing_table(summary).columns[1].cells)[-1]
-    )
+    assert "94.23% of each site's update" in facts.readable(summary)
 
 
 def test_the_ablations_change_how_many_columns_are_hidden(llama):

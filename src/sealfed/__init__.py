@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from sealfed.deploy.provisioning import provision
     from sealfed.deploy.server import serve
     from sealfed.methods.base import Learner, Method
+    from sealfed.planning.forecast import plan
     from sealfed.prediction import predict
     from sealfed.protection.base import share
     from sealfed.result import Result
     from sealfed.simulate import run
+    from sealfed.sweeps.running import sweep
 
 __all__ = [
     "Config",
@@ -43,11 +45,13 @@ __all__ = [
     "UpdateError",
     "add",
     "join",
+    "plan",
     "predict",
     "provision",
     "run",
     "serve",
     "share",
+    "sweep",
 ]
 
 # Imported on first use, so that neither a server nor `--help` waits for torch.
@@ -62,9 +66,11 @@ _HOMES = {
     "join": "deploy.member",
     "provision": "deploy.provisioning",
     "serve": "deploy.server",
+    "plan": "planning.forecast",
     "predict": "prediction",
     "run": "simulate",
     "share": "protection.base",
+    "sweep": "sweeps.running",
 }
 
 

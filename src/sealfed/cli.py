@@ -1,12 +1,13 @@
 """The command line. It imports the rest only when a command runs, so `--help` is quick."""
 
+import json
 import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -50,7 +51,7 @@ def run(
     resume: Resume = False,
 ) -> None:
     """Train with all the sites on this machine. With no CONFIG, run the demo."""
-    from sealfed import display
+    from sealfed import display, facts
     from sealfed.config import Config
 
     folder = out or Path(
@@ -74,8 +75,34 @@ def run(
                 resume=resume,
                 on_round=advance,
             )
-    _console().print(display.closing_table(result.summary))
-    typer.echo(f"\nThe run is in {folder}")
+    _console().print(display.listing(facts.of_run(result.summary)))
+    typer.echo(f"\nThe run is in {folder}, with report.html")
+
+
+@app.command()
+def plan(
+    config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
+    overrides: Overrides = None,
+    bandwidth: Annotated[float, typer.Option(metavar="MBIT/S", help="Of the server's link.")] = 100,
+    tolerance: Annotated[float, typer.Option(help="ckks-classic's error for a value.")] = 1e-4,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Without training, give a run's sites, bytes, time and error under each protection."""
+    from sealfed import display
+    from sealfed.config import Config
+
+    _log_to_terminal()
+    with _plain_errors():
+        settings = Config.load(config, overrides or ())
+        from sealfed.planning import forecast, words
+
+        found = forecast.plan(settings, bandwidth=bandwidth, tolerance=tolerance)
+    if as_json:
+        typer.echo(json.dumps(found, indent=2))
+        return
+    _console().print(display.listing(words.overview(found)), "")
+    _console().print(display.grid(words.protections(found)))
+    typer.echo("\n".join(["", *words.notes(found)]))
 
 
 @app.command()
@@ -91,12 +118,49 @@ def predict(
     overrides: Overrides = None,
 ) -> None:
     """Write CSV to standard output: for each row of INPUT, the model's prediction."""
-    from sealfed import prediction
+    from sealfed import prediction, spreadsheet
 
     _log_to_terminal()
     with _plain_errors():
         table = prediction.predict(folder, rows, site=site, model=model, overrides=overrides or ())
-        typer.echo(prediction.to_csv(table), nl=False)
+        typer.echo(spreadsheet.to_csv(table), nl=False)
+
+
+@app.command()
+def sweep(
+    config: Annotated[Path, typer.Argument(help="A TOML file, which may have a sweep table.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Runs that it holds are not repeated.")],
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B,C", help="Try each of these values.")
+    ] = None,
+    overrides: Overrides = None,
+    seeds: Annotated[int | None, typer.Option(min=1, help="Repeat each setting.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Runs at a time.")] = None,
+) -> None:
+    """Run a grid of settings beside plaintext, and write results.csv and report.html."""
+    from sealfed import display
+    from sealfed.sweeps import comparison, running
+
+    _log_to_terminal()
+    with _plain_errors("To go on, repeat the command."):
+        options: dict[str, Any] = {"overrides": overrides or (), "seeds": seeds, "jobs": jobs}
+        rows = running.sweep(config, out, vary=vary or (), **options)
+    if table := comparison.Comparison.read(out).table(brief=True):
+        _console().print(display.grid(table))
+    failed = [row for row in rows if row["status"] == "failed"]
+    typer.echo(f"\n{len(rows) - len(failed)} of {len(rows)} runs finished. See {out}/report.html")
+    if len(failed) == len(rows):
+        raise typer.Exit(1)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or sweep.")]) -> None:
+    """Write a finished run's or a sweep's report.html again."""
+    from sealfed.reports import of_run, of_sweep
+    from sealfed.sweeps.comparison import RECORD
+
+    with _plain_errors():
+        typer.echo((of_sweep if (folder / RECORD).exists() else of_run).write(folder))
 
 
 @app.command()
@@ -160,14 +224,14 @@ def join(
     overwrite: Overwrite = False,
 ) -> None:
     """Be one site of a federation, and train on its own data."""
-    from sealfed import display
+    from sealfed import display, facts
     from sealfed.deploy import member
 
     _log_to_terminal(timed=True)
     with _plain_errors("To join again, repeat the command."):
         if check:
             found = member.check(kit, data, config=config, overrides=overrides or ())
-            _console().print(display.data_table(found))
+            _console().print(display.listing(facts.of_data(found)))
             typer.echo("\nThis site is ready to join.")
             return
         if out is None:
@@ -175,7 +239,7 @@ def join(
         result = member.join(
             kit, data, out, config=config, overrides=overrides or (), overwrite=overwrite
         )
-    _console().print(display.closing_table(result.summary))
+    _console().print(display.listing(facts.of_run(result.summary)))
     typer.echo(f"\nThe run is in {out}")
 
 

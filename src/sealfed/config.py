@@ -1,10 +1,7 @@
 """A study's settings. docs/config.md describes each key."""
 
-import difflib
-import glob
-import re
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,14 +18,20 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from sealfed.errors import ConfigError
+from sealfed.names import (
+    ADAPTER_METHODS,
+    DIGITS,
+    METHODS,
+    MODELS,
+    SELECTIVE_METHODS,
+    WHOLE_MODEL_METHODS,
+    is_pretrained,
+    plugin_parts,
+    suggestion,
+)
+from sealfed.settings import anchored, changed, merged, read
 
-TEXT_MODELS = ("lstm", "leaf-sent140")
-MODELS = ("mlp", "cnn", "leaf-femnist", "leaf-celeba", *TEXT_MODELS)
-WHOLE_MODEL_METHODS = ("fedavg", "finetune", "fedper", "ditto")
-ADAPTER_METHODS = ("lora", "cka-lora")
-METHODS = ("local", *WHOLE_MODEL_METHODS, *ADAPTER_METHODS)
 MOST_RANK = 1024
-DIGITS = "sklearn://digits"
 
 DEMO: Mapping[str, Any] = {
     "rounds": 20,
@@ -42,43 +45,9 @@ _LANGUAGE_DEFAULTS = {
     "eval": {"rows": 32},
 }
 
-# An override of one of these replaces the other.
-_RIVALS = {"epochs": "steps", "steps": "epochs", "site": "split", "split": "site"}
-
-_PLACES = (
-    ("data", "path"),
-    ("data", "test"),
-    ("data", "images"),
-    ("model", "name"),
-    ("model", "adapter"),
-    ("method", "name"),
-    ("eval", "mmlu"),
-)
-
-_PLUGIN = re.compile(r"(.+\.py):(\w+)")
-
-
-def plugin_parts(name: str) -> tuple[Path, str] | None:
-    """The file and the name in it, if `name` has the form "file.py:function"."""
-    match = _PLUGIN.fullmatch(name)
-    return (Path(match[1]), match[2]) if match else None
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    by_lower = {option.lower(): option for option in known}
-    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    return f' Did you mean "{by_lower[close[0]]}"?' if close else ""
-
-
-def _is_pretrained(name: object) -> bool:
-    """A Hub id may lack an owner, as "gpt2" does, so only a near miss is taken for a slip."""
-    if not isinstance(name, str) or not name or name.endswith(".py") or plugin_parts(name):
-        return False
-    return "/" in name or not suggestion(name, MODELS)
-
 
 def _known_model(name: str) -> str:
-    if name in MODELS or plugin_parts(name) or _is_pretrained(name):
+    if name in MODELS or plugin_parts(name) or is_pretrained(name):
         return name
     raise ValueError(
         f'"{name}" is not one of {", ".join(MODELS)}, "file.py:function", a Hub id or a folder.'
@@ -95,13 +64,13 @@ def _known_method(name: str) -> str:
     )
 
 
-def _valid_ranks(value: object) -> object:
-    ranks = [value] if isinstance(value, int) else value
-    each = list(ranks.values()) if isinstance(ranks, dict) else ranks
+def _for_each_site(noun: str, value: object) -> object:
+    given = [value] if isinstance(value, int) else value
+    each = list(given.values()) if isinstance(given, dict) else given
     if isinstance(each, list) and each and all(type(r) is int and 0 < r <= MOST_RANK for r in each):
-        return ranks
+        return given
     raise ValueError(
-        f"{value!r} is not a rank from 1 to {MOST_RANK}, a list of them, or a table by site."
+        f"{value!r} is not a {noun} from 1 to {MOST_RANK}, a list of them, or a table by site."
     )
 
 
@@ -130,6 +99,7 @@ def _valid_missing(value: object) -> object:
     return value
 
 
+_BySite = list[int] | dict[str, int]
 _Side = Annotated[int, Field(ge=4, le=2048)]
 _Values = Annotated[list[str | bool | int | float], BeforeValidator(_one_as_list)]
 _Path = Annotated[str, BeforeValidator(_path_as_text)]
@@ -205,7 +175,7 @@ class ModelConfig(_Section):
     @property
     def pretrained(self) -> bool:
         """Whether this is a Hugging Face language model, which is tuned through an adapter."""
-        return _is_pretrained(self.name)
+        return is_pretrained(self.name)
 
 
 class MethodConfig(_Section):
@@ -214,7 +184,7 @@ class MethodConfig(_Section):
     personal_lr: PositiveFloat | None = None
     head: _Names | None = None
     lambda_: NonNegativeFloat = Field(default=2.0, alias="lambda")
-    ranks: Annotated[list[int] | dict[str, int], BeforeValidator(_valid_ranks)] | None = None
+    ranks: Annotated[_BySite, BeforeValidator(partial(_for_each_site, "rank"))] | None = None
     alpha: PositiveFloat | None = None
     rslora: bool = False
     rule: Literal["changes", "flexlora"] = "changes"
@@ -227,6 +197,13 @@ class MethodConfig(_Section):
     quotas: bool = True
     negotiation: bool = True
     rsvd: bool = True
+    budgets: Annotated[_BySite, BeforeValidator(partial(_for_each_site, "budget"))] | None = None
+    hidden_share: float = Field(default=0.01, gt=0, le=1)
+    decay: float = Field(default=0.99, gt=0, le=1)
+    penalty: NonNegativeFloat = 0.005
+    nominal_epsilon: PositiveFloat = 50.0
+    exposures: PositiveInt = 1
+    clip: PositiveFloat | None = None
     options: dict[str, Any] = {}
 
     @pydantic.model_validator(mode="after")
@@ -251,6 +228,7 @@ class TrainConfig(_Section):
     warmup_steps: NonNegativeInt = 0
     gradient_checkpointing: bool = False
     device: str = "auto"
+    workers: int | None = Field(default=None, ge=1, le=1024)
 
     @pydantic.model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -267,6 +245,35 @@ class EvalConfig(_Section):
     max_new_tokens: PositiveInt = 64
     mmlu: _Path | None = None
     shots: NonNegativeInt = 5
+    error: bool = False
+
+
+class PrivacyConfig(_Section):
+    epsilon: PositiveFloat | None = None
+    noise: PositiveFloat | None = None
+    clip: PositiveFloat = 1.0
+    delta: float = Field(default=1e-5, gt=0, lt=1)
+
+    @pydantic.model_validator(mode="after")
+    def _one_aim(self) -> Self:
+        if self.epsilon and self.noise:
+            raise ValueError("epsilon and noise both say how much noise to add. Keep one of them.")
+        if self.clip != 1 and not self.on:
+            raise ValueError("clip alone gives no privacy. Set epsilon or noise too.")
+        return self
+
+    @property
+    def on(self) -> bool:
+        """Whether training is by DP-SGD."""
+        return bool(self.epsilon or self.noise)
+
+
+class SweepConfig(_Section):
+    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | PositiveInt | None = None
+    baseline: bool = True
+    tolerance: float = Field(default=0.01, ge=0, lt=1)
+    vary: dict[str, Any] = {}
+    cases: dict[str, dict[str, Any]] = {}
 
 
 class DeployConfig(_Section):
@@ -304,14 +311,16 @@ class Config(_Section):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     protection: ProtectionConfig = ProtectionConfig()
+    privacy: PrivacyConfig = PrivacyConfig()
     deploy: DeployConfig = DeployConfig()
+    sweep: SweepConfig = Field(default=SweepConfig(), exclude=True)  # No part of any one run.
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _language_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
         model = settings.get("model")
-        if isinstance(model, dict) and _is_pretrained(_path_as_text(model.get("name"))):
-            return _merged(_LANGUAGE_DEFAULTS, settings)
+        if isinstance(model, dict) and is_pretrained(_path_as_text(model.get("name"))):
+            return merged(_LANGUAGE_DEFAULTS, settings)
         return settings
 
     @pydantic.model_validator(mode="after")
@@ -320,7 +329,8 @@ class Config(_Section):
         if self.model.pretrained and method in WHOLE_MODEL_METHODS:
             raise ValueError(
                 f'method.name is "{method}", which averages whole models, but "{self.model.name}" '
-                f"is taken for a language model. Use {', '.join(ADAPTER_METHODS)} or local."
+                f"is taken for a language model. Use {', '.join(ADAPTER_METHODS)}, maskcrypt "
+                "or local."
             )
         tunes = method in ADAPTER_METHODS or data.prompt or data.response or data.messages
         if tunes and not self.model.pretrained:
@@ -333,6 +343,13 @@ class Config(_Section):
                 f"ckks-classic has noise of a fixed size, which can swamp the small sums of "
                 f'{method}. Use protection.name = "ckks".'
             )
+        if self.privacy.on and method in SELECTIVE_METHODS:
+            raise ValueError(
+                f"{method} reads the data without noise to choose what to hide, so no ε would "
+                "hold. Use a method that encrypts everything, or remove [privacy]."
+            )
+        if self.privacy.on and method == "nbafl":
+            raise ValueError("nbafl adds its own noise. Remove privacy.epsilon and privacy.noise.")
         return self
 
     def __init__(self, /, **settings: Any) -> None:
@@ -348,14 +365,12 @@ class Config(_Section):
 
         Paths in the file are relative to it, and those in overrides to the working folder.
         """
-        settings = dict(DEMO) if path is None else _anchored(_read(Path(path)), Path(path).parent)
+        settings = dict(DEMO) if path is None else read(Path(path))
         return cls.changed(settings, overrides)
 
     @classmethod
     def changed(cls, settings: Mapping[str, Any], overrides: Iterable[str]) -> Self:
-        for override in overrides:
-            settings = _merged(settings, _anchored(_parse_override(override), Path()))
-        return cls(**settings)
+        return cls(**changed(settings, overrides))
 
     @classmethod
     def of(cls, source: "Self | Mapping[str, Any] | str | Path | None") -> Self:
@@ -364,59 +379,7 @@ class Config(_Section):
         return cls.load(source) if isinstance(source, str | Path | None) else source
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(_anchored(self.model_dump(exclude_none=True), Path()))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise ConfigError(f"{path} is not TOML in UTF-8: {error}") from None
-
-
-def _parse_override(override: str) -> dict[str, Any]:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not (key and equals):
-        raise ConfigError(f'"{override}" is not KEY=VALUE, as in train.lr=0.05.')
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    return dict(value)
-
-
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {key: value for key, value in base.items() if _RIVALS.get(key) not in changes}
-    for key, value in changes.items():
-        tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if tables else value
-    return merged
-
-
-def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The settings with their paths made absolute."""
-    for section, key in _PLACES:
-        table = settings.get(section)
-        value = table.get(key) if isinstance(table, dict) else None
-        if isinstance(value, str) and _is_local(key, value, folder):
-            base = folder.resolve()
-            if key in ("path", "test") and glob.has_magic(value) and not (folder / value).exists():
-                base = Path(glob.escape(str(base)))
-            settings = _merged(settings, {section: {key: str(base / Path(value).expanduser())}})
-    return settings
-
-
-def _is_local(key: str, value: str, folder: Path) -> bool:
-    if key in ("path", "test", "images", "mmlu"):
-        return "://" not in value
-    if plugin_parts(value) or value.startswith((".", "~")):
-        return True
-    # What is not a folder is taken for a Hub id.
-    return value not in ("", *MODELS, *METHODS) and (folder / value).is_dir()
+        return tomli_w.dumps(anchored(self.model_dump(exclude_none=True), Path()))
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -43,6 +43,16 @@ class Outcome:
         return sorted(set(self.asked) - set(self.sites))
 
 
+def drawn(
+    config: Config, sites: Sequence[str], number: int, present: Collection[str] | None = None
+) -> list[str]:
+    """A site that is drawn but not `present` gives its place to the next in the draw."""
+    count = max(config.min_sites, round(config.fraction * len(sites)))
+    order = sorted(sites, key=lambda site: seeds.derive(config.seed, "draw", number, site))
+    standing_in = [site for site in order if present is None or site in present]
+    return sorted({*order[:count], *standing_in[:count]})
+
+
 class Coordinator:
     def __init__(
         self,
@@ -59,21 +69,14 @@ class Coordinator:
 
     def open(self) -> Outcome:
         """Round 0, in which the sites agree on their labels, inputs and scaling."""
-        return self._play("open", 0, self._sites)
+        return self.play("open", 0, self._sites)
 
     def train(self, number: int, present: Collection[str] | None = None) -> Outcome:
-        """A site that is drawn but not `present` gives its place to the next in the draw."""
-        config = self._config
-        count = max(config.min_sites, round(config.fraction * len(self._sites)))
-        drawn = sorted(
-            self._sites, key=lambda site: seeds.derive(config.seed, "draw", number, site)
-        )
-        standing_in = [site for site in drawn if present is None or site in present]
-        return self._play("train", number, sorted({*drawn[:count], *standing_in[:count]}))
+        return self.play("train", number, drawn(self._config, self._sites, number, present))
 
     def close(self) -> Outcome:
         """Every site gets the final model, personalises it and is scored."""
-        return self._play("close", self._config.rounds + 1, self._sites)
+        return self.play("close", self._config.rounds + 1, self._sites)
 
     def restore(self, digest: str, holders: Iterable[str]) -> None:
         self.digest, self._holders = digest, set(holders)
@@ -94,7 +97,7 @@ class Coordinator:
             self._catch_up(sites, outcome)
         list(self._ask(wire.pack("end", {"finished": finished}), sites, outcome))
 
-    def _play(self, stage: str, number: int, sites: Sequence[str]) -> Outcome:
+    def play(self, stage: str, number: int, sites: Sequence[str]) -> Outcome:
         outcome = Outcome(stage, number, sites)
         present = self._catch_up(sites, outcome) if self.digest else sites
         message = wire.pack("round", {"stage": stage, "round": number, "digest": self.digest})

@@ -14,7 +14,10 @@ from sealfed.errors import ConfigError, DataError
 FORMAT = 1
 CARD = "model.json"
 
-_OUTPUTS = ("summary.json", "config.toml", "global", "sites", "transcript", "checkpoint")
+SPENDING, REPORT, AUDIT = "privacy.jsonl", "report.html", "audit.json"
+
+_MADE_FROM_THE_RUN = ("summary.json", REPORT, AUDIT, "audit.html")
+_OUTPUTS = (*_MADE_FROM_THE_RUN, "config.toml", "global", "sites", "transcript", "checkpoint")
 _LONGEST_NAME = 200
 
 
@@ -45,6 +48,10 @@ class RunFolder:
                 f"{path} already holds a run. Choose another folder, go on with the run with "
                 "--resume, or replace it with --overwrite (from Python, overwrite=True)."
             )
+        # Privacy that a run has spent stays spent, even if it left no checkpoint.
+        self.keeps_spending = resume
+        if not resume and (path / SPENDING).exists():
+            self._old.append(path / SPENDING)
 
     def begin(
         self, config: Config, sites: Collection[str], from_python: Collection[str] = ()
@@ -59,7 +66,8 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lines.touch()
             write_whole(self.path / "config.toml", (settings + config.to_toml()).encode())
-            (self.path / "summary.json").unlink(missing_ok=True)
+            for name in _MADE_FROM_THE_RUN:
+                (self.path / name).unlink(missing_ok=True)
         except OSError as error:
             raise ConfigError(f"Cannot write the run to {self.path}: {error.strerror}.") from None
         while self._early:
@@ -70,9 +78,8 @@ class RunFolder:
             print(json.dumps(line), file=file)
 
     def rounds_until(self, number: int) -> list[dict[str, Any]]:
-        """The lines up to a checkpoint's round. A crash can leave more, or part of one."""
-        whole = self._lines.read_text(encoding="utf-8").split("\n")[:-1]
-        return [line for line in map(json.loads, whole) if line["round"] <= number]
+        """The lines up to a checkpoint's round. A crash can leave more."""
+        return [line for line in read_rounds(self.path) if line["round"] <= number]
 
     def cut_back(self, lines: list[dict[str, Any]], exchanges: int) -> None:
         write_whole(self._lines, "".join(json.dumps(line) + "\n" for line in lines).encode())
@@ -104,6 +111,21 @@ def file_names(sites: Collection[str]) -> dict[str, str]:
         if (other := taken.setdefault(name.lower(), site)) != site:
             raise DataError(f'The sites "{other}" and "{site}" differ only in case. Rename one.')
     return names
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise DataError(f"{path.parent} holds no finished run: it has no {path.name}.") from None
+    except ValueError as error:
+        raise DataError(f"{path} is damaged: {error}") from None
+
+
+def read_rounds(folder: Path) -> list[dict[str, Any]]:
+    """A crash can leave part of a line."""
+    whole = (folder / "rounds.jsonl").read_text(encoding="utf-8").split("\n")[:-1]
+    return list(map(json.loads, whole))
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

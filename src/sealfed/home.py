@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ import torch
 from sealfed.checkpoints import Checkpoint
 from sealfed.ckks.key import SecretKey
 from sealfed.coordinator import Outcome
+from sealfed.folder import SPENDING
 from sealfed.ledger import Ledger
+from sealfed.privacy.account import Spending
 from sealfed.protection.base import Protection
+from sealfed.reports import of_run
 from sealfed.result import Result
 from sealfed.rounds import Rounds
 from sealfed.site import Site
@@ -41,7 +45,11 @@ class Home:
     ) -> None:
         self.draft, self.ledger = draft, ledger
         names, clock = sorted(draft.holdings.names), ledger.clock
-        self.work = {name: rounds(name, draft, clock, key.derive) for name in names}
+        folder = ledger.folder
+        self.spending = (
+            Spending(folder.path / SPENDING, folder.keeps_spending) if folder else Spending()
+        )
+        self.work = {name: rounds(name, draft, clock, key.derive, self.spending) for name in names}
         self.sites = {
             name: Site(name, draft.config, key, protection, work, State({}), clock)
             for name, work in self.work.items()
@@ -61,7 +69,7 @@ class Home:
         if (folder := self.ledger.folder) and not folder.names:
             folder.begin(self.study.config, self.sites, self.draft.from_python)
 
-    def note(self, outcome: Outcome) -> None:
+    def note(self, outcome: Outcome, **more: Any) -> None:
         """Take in a whole round. The server has no scores, but its sites all have the same."""
         work, known = self.work[outcome.sites[0]], self._known
         known["shared"] = max(
@@ -69,7 +77,9 @@ class Home:
         )
         known["clear"] = max(known["clear"], *(site.clear_values for site in self.sites.values()))
         if outcome.stage == "train":
-            self.ledger.end_round(outcome, work.federation_scores | {"figures": work.figures})
+            self.ledger.end_round(
+                outcome, work.federation_scores | {"figures": work.figures} | more
+            )
         else:
             known["scores"] |= work.federation_scores
         if outcome.stage == "close":
@@ -156,7 +166,11 @@ class Home:
             "data": study.account(self.draft.holdings.left_out),
             "ranks": study.ranks or None,
             "figures": result.rounds[-1]["figures"] if result.rounds else {},
+            "privacy": self.spending.summary(config.privacy.delta, self.draft.method.adds_noise),
         }
+        if errors := [line["l1_error"] for line in result.rounds if "l1_error" in line]:
+            result.summary["l1_error"] = fmean(errors)
         if self.ledger.folder:
             self.ledger.folder.finish(result.summary)
+            of_run.write(self.ledger.folder.path)
         return result

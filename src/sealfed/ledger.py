@@ -12,6 +12,7 @@ from sealfed.config import Config
 from sealfed.coordinator import Outcome, Transport
 from sealfed.errors import MessageError
 from sealfed.folder import FORMAT, RunFolder
+from sealfed.names import SELECTIVE_METHODS
 from sealfed.protection import clear, plain
 
 _WAYS = ("up", "down")
@@ -55,6 +56,11 @@ class Ledger:
             for site in sites:
                 self._record(self._exchanges, way, site, data)
 
+    def leave_out(self, seconds: float) -> None:
+        """Time that went into measuring the run is no part of it."""
+        self.started += seconds
+        self._mark.time += seconds
+
     def start_round(self) -> None:
         self._mark = _Mark(time.perf_counter(), self._totals())
 
@@ -92,6 +98,7 @@ class Ledger:
         return {
             "format": FORMAT,
             "protection": config.protection.name,
+            "selective": config.method.name in SELECTIVE_METHODS,
             "sites": sites,
             "rounds": config.rounds,
             **self._totals(),

@@ -4,8 +4,8 @@ import importlib.util
 import sys
 from typing import Any
 
-from sealfed.config import plugin_parts, suggestion
 from sealfed.errors import ConfigError, explain
+from sealfed.names import plugin_parts, suggestion
 
 
 def load(reference: str) -> Any:

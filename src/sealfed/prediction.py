@@ -14,16 +14,16 @@ from safetensors import SafetensorError
 from torch import nn
 
 from sealfed import models, training
-from sealfed.config import Config, DataConfig, suggestion
+from sealfed.config import Config, DataConfig
 from sealfed.data import files, outputs, scaling, sources
 from sealfed.data.schema import Schema
 from sealfed.data.sheets import Reading
 from sealfed.errors import ConfigError, DataError
 from sealfed.folder import CARD, FORMAT
 from sealfed.models import Builder
+from sealfed.names import suggestion
 
 # A spreadsheet runs a cell that starts with one of these, unless it is a number.
-_FORMULA = r"\s*[=+\-@]|[\t\r]"
 _VALUES_AT_ONCE = 2**17
 
 
@@ -66,21 +66,6 @@ def predict(
     shown = table[plain].rename(columns=lambda name: f"input_{name}" if name in found else name)
     result = pd.concat([shown.reset_index(drop=True), found], axis=1)
     return result.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else result
-
-
-def to_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
-    safe = table.copy()
-    for name in table.select_dtypes(exclude=["number", "bool"]):
-        safe[name] = _inert(table[name].astype(str))
-    header = _inert(table.columns.to_series()).tolist()
-    return str(safe.to_csv(index=False, header=header, lineterminator="\n"))
-
-
-def _inert(text: pd.Series) -> pd.Series:
-    risky = text.str.match(_FORMULA) & ~text.str.fullmatch(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
-    # A lone carriage return is not quoted, and would start a new row.
-    return text.mask(risky, "'" + text).str.replace(r"\r\n?", "\n", regex=True)
 
 
 def _is_plain(cell: object) -> bool:

@@ -15,6 +15,7 @@ from sealfed.clock import Clock
 from sealfed.data import agreeing, scaling
 from sealfed.errors import ConfigError
 from sealfed.methods.base import Learner, Round, Steps
+from sealfed.privacy.account import Account, Spending
 from sealfed.protection.base import Reveal, Share, Tally
 from sealfed.site import Play
 from sealfed.state import State, Tensors
@@ -31,6 +32,7 @@ class Rounds:
     draft: Draft
     clock: Clock
     secret: Callable[[str], bytes]
+    spending: Spending
     own_scores: dict[str, Any] = field(default_factory=dict)
     federation_scores: dict[str, Any] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +55,10 @@ class Rounds:
                 yield from self._score(study, {"base": state.shared | state.personal}, state, True)
             return state
 
+        method, size = self.draft.method, len(data.train)
+        steps_planned = study.config.rounds * method.trainings * study.trainer.steps(size)
+        if method.last_epochs:
+            steps_planned += study.trainer.steps(size, method.last_epochs(study.config.method))
         # Copies, so that a method which works in place cannot spoil the last whole round.
         site = Learner(
             self.name,
@@ -65,9 +71,10 @@ class Rounds:
             study.trainer,
             self.clock,
             self.secret,
+            Account(self.spending, self.name, steps_planned),
             study.ranks.get(self.name),
+            study.budgets.get(self.name),
         )
-        method = self.draft.method
         if steps := method.round if stage == "train" else method.finish:
             yield from _follow(steps, site)
             state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
@@ -116,12 +123,13 @@ def _follow(steps: Steps, site: Learner) -> Round:
             request = requests.send(answer)
         except StopIteration:
             return
-        if not isinstance(request, Share | Reveal):
+        if not isinstance(request, Share | Reveal | Tally):
             raise ConfigError(
                 f"The method yielded a {type(request).__name__}. "
                 "Write `yield share(...)` or `yield from site.average(...)`."
             )
-        answer, site.present = yield request
+        found, site.present = yield request
+        answer = (found, site.present) if isinstance(request, Tally) else found
         site.trainer.seed(seed(step))
 
 

@@ -13,6 +13,7 @@ from sealfed.checkpoints import Checkpoint
 from sealfed.ckks.key import SecretKey
 from sealfed.config import Config
 from sealfed.coordinator import Coordinator, Outcome
+from sealfed.crew import Crew
 from sealfed.errors import ConfigError, FederationError, explain
 from sealfed.folder import RunFolder
 from sealfed.home import Home, repeatably
@@ -20,6 +21,8 @@ from sealfed.ledger import Ledger
 from sealfed.methods import MethodSource
 from sealfed.models import Builder
 from sealfed.protection import leader
+from sealfed.protection.base import Protection
+from sealfed.protection.gauge import Gauge
 from sealfed.result import Result
 from sealfed.study import Draft, Study, prepare
 from sealfed.supervised import Loss
@@ -62,10 +65,10 @@ class Simulation:
         is_classic = config.protection.name == "ckks-classic"
         pair = leader.classic_key(config.protection) if is_classic else None
         self._ledger = ledger = Ledger(folder, record)
-        self._home = Home(
-            draft, self._key, leader.for_sites(config.protection, self._key, pair), ledger
-        )
-        self.sites = self._home.sites
+        protection = self._protection(leader.for_sites(config.protection, self._key, pair))
+        self._gauge = Gauge(protection, ledger.leave_out) if config.eval.error else None
+        self._home = Home(draft, self._key, self._gauge or protection, ledger)
+        self.sites, self.crew = self._home.sites, Crew(self._home)
         sums = adders.for_server(config, self._key.id, pair.public() if pair else b"")
         self._server = Coordinator(
             config, list(self.sites), sums, ledger.counted(self.deliver), ledger.clock
@@ -73,13 +76,7 @@ class Simulation:
         self._opening: Outcome | None = None
 
     def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-        """A site answers only when the server is ready for it, so one upload exists at a time."""
-        for name in names:
-            site = self.sites[name]
-            reply = site.handle(message)
-            if site.failure and site.opening:
-                raise site.failure
-            yield name, reply
+        return self.crew.deliver(message, names)
 
     @cached_property
     def study(self) -> Study:
@@ -98,17 +95,21 @@ class Simulation:
         ledger.started = started
         rounds = self.study.config.rounds
         home.begin()
-        with home.keeping_models(), self._reasons():
+        with home.keeping_models(), self._reasons(), self.crew.at_work():
             if self._opening:
                 home.save(self._opening, terms=self._terms)
             for number in range(len(ledger.rounds) + 1, rounds + 1):
                 ledger.start_round()
-                home.note(outcome := self._server.train(number))
+                outcome = self._server.train(number)
+                home.note(outcome, **self._gauge.read() if self._gauge else {})
                 home.save(outcome, terms=self._terms)
                 if on_round:
                     on_round(ledger.rounds[-1])
             home.note(closing := self._server.close())
         return home.finish(len(self.sites), closing.absent)
+
+    def _protection(self, configured: Protection) -> Protection:
+        return configured
 
     @cached_property
     def _terms(self) -> terms.Terms:
@@ -130,7 +131,7 @@ class Simulation:
         if odd := terms.differences(terms.known_to(stored, self._terms), stored, "in the run"):
             raise ConfigError(f"The run cannot be resumed with other settings or data: {odd}.")
         self._ledger.restore(checkpoint)
-        self._server.restore(next(iter(self.sites.values())).state.digest(self._key), self.sites)
+        self._server.restore(next(iter(self.sites.values())).digest, self.sites)
 
     @contextmanager
     def _reasons(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A site's side of the protocol: bytes in, bytes out, with no network in it."""
 
 import logging
+import weakref
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
@@ -47,7 +48,14 @@ class Site:
         self._config, self._key, self._protection = config, key, protection
         self._work, self._clock = work, clock
         self._line = Line("")
+        self._digested: tuple[weakref.ref[State], str] | None = None
         self._round: Exchange[bytes] | None = None
+
+    @property
+    def digest(self) -> str:
+        if self._digested is None or self._digested[0]() is not self.state:
+            self._digested = weakref.ref(self.state), self.state.digest(self._key)
+        return self._digested[1]
 
     def handle(self, data: bytes) -> bytes:
         """Answer the server. Whatever goes wrong is told at home, and the server hears "out"."""
@@ -70,7 +78,7 @@ class Site:
         if message.kind == "state":
             self.state = self.state.caught_up(self._key, message)
             return wire.pack("done", {"topic": message.id})
-        if not self.opening and message.field("digest", str) != self.state.digest(self._key):
+        if not self.opening and message.field("digest", str) != self.digest:
             raise MessageError("It does not hold the current global state, and will catch up.")
         if message.kind == "fetch":
             return self.state.seal(self._key, message.id)
@@ -121,4 +129,4 @@ class Site:
         self.state = replace(state, digits=line.digits, round=number)
         self.shared_values = max(self.shared_values, values.total())
         self.clear_values = max(self.clear_values, values[Reveal])
-        return wire.pack("done", {"topic": line.topic, "digest": self.state.digest(self._key)})
+        return wire.pack("done", {"topic": line.topic, "digest": self.digest})

@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import torch
 
 from sealfed import methods, models, seeds, terms
-from sealfed.config import TEXT_MODELS, Config
+from sealfed.config import Config
 from sealfed.data import examples, scaling
 from sealfed.data.agreeing import Asking
 from sealfed.data.examples import SiteData
 from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, DataError, explain
 from sealfed.methods.base import Method
+from sealfed.names import TEXT_MODELS
 from sealfed.state import State, Tensors
 from sealfed.supervised import Loss, Supervised
 from sealfed.training import Scores, Trainer
@@ -52,18 +53,15 @@ class Setup:
     config: Config
     trainer: Trainer
     ranks: dict[str, int] = field(default_factory=dict)  # Of each site's adapter.
+    budgets: dict[str, int] = field(default_factory=dict)  # Of columns that each site hides.
     exam: Callable[[Tensors], Scores] | None = None  # Scores a model on public data.
 
 
-@dataclass(frozen=True)
-class Study:
-    config: Config
+@dataclass(frozen=True, kw_only=True)
+class Study(Setup):
     sites: dict[str, SiteData]
     schema: Schema
-    trainer: Trainer
     start: State
-    ranks: dict[str, int]
-    exam: Callable[[Tensors], Scores] | None
 
     def fingerprint(self) -> terms.Terms:
         """Frozen weights are never sent, so a few of each stand in, as bfloat16 would hold them."""
@@ -117,9 +115,7 @@ class Draft:
             for name, site in data.items():
                 _rehearse(setup.trainer, name, site, schema)
             start = _first_state(self.method, setup)
-            self.study = Study(
-                setup.config, data, schema, setup.trainer, start, setup.ranks, setup.exam
-            )
+            self.study = Study(**vars(setup), sites=data, schema=schema, start=start)
         return self.study
 
 
@@ -179,6 +175,11 @@ def _with(config: Config, section: str, **changes: Any) -> Config:
 
 def _first_state(method: Method, setup: Setup) -> State:
     weights = setup.trainer.weights
+    if weights.buffers and (setup.config.privacy.on or method.adds_noise):
+        raise ConfigError(
+            f'The model\'s "{weights.buffers[0]}" is a statistic of the data, which noise on the '
+            "parameters would not protect. In place of batch normalisation, use nn.GroupNorm."
+        )
     private = method.private(setup.config.method, weights) if method.private else ()
     initial = weights.read()
     return State(

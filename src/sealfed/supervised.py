@@ -28,7 +28,7 @@ class Supervised(Trainer):
             raise ConfigError(
                 "train.class_weights is for the built-in loss. Weigh classes in yours."
             )
-        self._target = schema.target
+        self._target, self.loss_by_row = schema.target, loss is None
         self._loss: Loss = loss or (_huber if schema.target else nn.functional.cross_entropy)
         if isinstance(loss, nn.Module):
             loss.to(self.device)

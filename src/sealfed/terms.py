@@ -6,13 +6,21 @@ from typing import Any
 
 import xxhash
 
-from sealfed.config import Config, plugin_parts
+from sealfed.config import Config
+from sealfed.names import SELECTIVE_METHODS, plugin_parts
 
 Terms = dict[str, Any]
 
 PLACES = ("data.path", "data.test", "data.images", "eval.mmlu")
 # How a machine does its work, which changes the result by no more than rounding.
-_MEANS = ("train.device", "train.micro_batch_size", "train.gradient_checkpointing", "deploy.")
+_MEANS = (
+    "train.device",
+    "train.micro_batch_size",
+    "train.gradient_checkpointing",
+    "train.workers",
+    "eval.error",
+    "deploy.",
+)
 _READING = ("columns", "rename", "encoding", "decimal", "sheet", "missing", "label", "ignore")
 _DIVIDING = ("site", "split", "sites", "alpha", "test_share", "group")
 _OWN = (*(f"data.{key}" for key in _READING + _DIVIDING), "model.dtype", "eval.shots")
@@ -35,6 +43,8 @@ def of_run(config: Config) -> Terms:
     terms = {
         k: v for k, v in flat.items() if not k.startswith(_MEANS) and k not in (*PLACES, "rounds")
     }
+    if config.privacy.epsilon:
+        terms["the rounds that privacy.epsilon is spread over"] = config.rounds
     for key in ("model.name", "method.name"):
         if parts := plugin_parts(terms[key] or ""):
             code = parts[0].read_bytes().replace(b"\r\n", b"\n")
@@ -53,7 +63,7 @@ def for_server(config: Config) -> Config:
     """The config less all that a server can do without."""
     kept: dict[str, Any] = dict.fromkeys([*_SERVERS, "deploy"], True)
     settings = config.model_dump(include=kept)
-    if config.method.name == "cka-lora":
+    if config.method.name in SELECTIVE_METHODS:
         settings["method"] = config.method.model_dump(include=set(_CLEAR_STEPS))
         settings["model"] = {"name": "not/disclosed"}
     return Config(**settings)
@@ -61,14 +71,19 @@ def for_server(config: Config) -> Config:
 
 def of_server(config: Config) -> Terms:
     found = _flat(config.model_dump(include=set(_SERVERS)))
-    selective = config.method.name == "cka-lora"
+    selective = config.method.name in SELECTIVE_METHODS
     steps = config.method.model_dump(include=set(_CLEAR_STEPS)) if selective else None
     return found | {"the steps in clear": steps}
 
 
 def known_to(stored: Mapping[str, Any], terms: Terms) -> Terms:
-    """Less any settings that a later release has added since `stored` was written."""
-    return {key: value for key, value in terms.items() if key in stored or " " in key}
+    """Less the settings that a later release has added, while they are at their defaults."""
+    defaults = _flat(Config().model_dump())
+    return {
+        key: value
+        for key, value in terms.items()
+        if key in stored or key not in defaults or value != defaults[key]
+    }
 
 
 def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -> str:

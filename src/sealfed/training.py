@@ -1,13 +1,17 @@
 """Local training. One trainer, and so one live model, serves all simulated sites."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from itertools import chain, count, islice
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
+from sealfed import optimizers
 from sealfed.config import TrainConfig
 from sealfed.data.examples import Examples
 from sealfed.data.places import listed, loosely
@@ -25,8 +29,36 @@ Each has a "loss" and its "count".
 Scores = dict[str, float | None]
 
 
+Parameters = Mapping[str, nn.Parameter]
+Gradients = Callable[["Trainer", Examples, Parameters, int], AbstractContextManager[Iterator[None]]]
+"""Gives a number of steps, each of which leaves a batch's gradient in the parameters."""
+
+
+@contextmanager
+def _exact(
+    trainer: "Trainer", examples: Examples, parameters: Parameters, steps: int
+) -> Iterator[Iterator[None]]:
+    yield map(partial(trainer.backward, examples), islice(trainer.batches(examples), steps))
+
+
+@dataclass(frozen=True)
+class Course:
+    """How to train once: on the loss + pull / 2 * |weights - anchor|² + penalty(parameters)."""
+
+    epochs: int | None = None
+    lr: float | None = None
+    anchor: Tensors | None = None
+    pull: float = 0.0
+    penalty: Callable[[Parameters], torch.Tensor] | None = None
+    frozen: Collection[str] = ()
+    rounds_trained: int = 0
+    gradients: Gradients = _exact
+
+
 class Trainer(ABC):
     """The loop. A subclass says what the loss and the scores are."""
+
+    loss_by_row = False  # Whether a batch's loss is known to be the mean of its rows' own.
 
     def __init__(self, weights: Weights, config: TrainConfig, schema: Schema) -> None:
         self.weights, self.model = weights, weights.model
@@ -62,40 +94,57 @@ class Trainer(ABC):
         else:
             torch.manual_seed(seed)
 
-    def train(
-        self,
-        start: Tensors,
-        examples: Examples,
-        epochs: int | None = None,
-        lr: float | None = None,
-        anchor: Tensors | None = None,
-        pull: float = 0.0,
-        rounds_trained: int = 0,
-    ) -> Tensors:
-        """Train from `start` with a new optimiser, on loss + pull / 2 * |weights - anchor|²."""
+    def train(self, start: Tensors, examples: Examples, course: Course) -> Tensors:
+        """Train from `start`, with a new optimiser."""
         self.weights.load(start)
         self.model.train()
-        config = self._config
-        lr = config.lr if lr is None else lr
-        optimizer = self._optimizer(lr)
+        config, anchor, size = self._config, course.anchor, len(examples)
+        live = {name: p for name, p in self.weights.parameters.items() if name not in course.frozen}
+        lr = config.lr if course.lr is None else course.lr
+        optimizer = optimizers.build(config, list(live.values()))
         tethers = [
             (parameter, anchor[name].to(parameter))
-            for name, parameter in self.weights.parameters.items()
-            if anchor and pull and name in anchor
+            for name, parameter in live.items()
+            if anchor and course.pull and name in anchor
         ]
-        each_round = config.steps or (config.epochs or 1) * -(-len(examples) // config.batch_size)
-        batches = self._batches(len(examples), epochs)
-        for step, rows in enumerate(batches, 1 + rounds_trained * each_round):
-            optimizer.param_groups[0]["lr"] = lr * min(1, step / (config.warmup_steps or 1))
-            optimizer.zero_grad()
-            for loss in self.losses(examples, rows):
-                loss.backward()
-            for parameter, target in tethers:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                parameter.grad.add_(parameter.detach() - target, alpha=pull)
-            optimizer.step()
+        first = 1 + course.rounds_trained * self.steps(size)
+        with course.gradients(self, examples, live, self.steps(size, course.epochs)) as steps:
+            for step, _ in enumerate(steps, first):
+                if course.penalty:
+                    course.penalty(live).backward()
+                for parameter, target in tethers:
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+                    parameter.grad.add_(parameter.detach() - target, alpha=course.pull)
+                optimizer(lr * min(1, step / (config.warmup_steps or 1)))
         return self.weights.read(start)
+
+    def steps(self, size: int, epochs: int | None = None) -> int:
+        """In one training on `size` examples: as the config says, or for so many epochs."""
+        config = self._config
+        if config.steps and not epochs:
+            return config.steps
+        batches = len(self._split(torch.arange(size), config.batch_size))
+        return (epochs or config.epochs or 1) * batches
+
+    def batches(self, examples: Examples) -> Iterator[torch.Tensor]:
+        """Shuffled passes, without end."""
+        while True:
+            yield from self._split(torch.randperm(len(examples)), self._config.batch_size)
+
+    def backward(self, examples: Examples, rows: torch.Tensor) -> None:
+        """Leave the gradient of these rows' mean loss in the parameters."""
+        for parameter in self.weights.parameters.values():
+            parameter.grad = None
+        for loss in self.losses(examples, rows):
+            loss.backward()
+
+    def gradient(self, state: Tensors, examples: Examples, rows: int) -> Tensors:
+        """Of the loss on a random batch, with respect to the parameters in `state`."""
+        self.weights.load(state)
+        self.model.train()
+        self.backward(examples, torch.randperm(len(examples))[:rows])
+        return self.weights.gradients()
 
     @torch.no_grad()
     def score(self, state: Tensors | None, examples: Examples, rows: int, final: bool) -> Sums:
@@ -118,20 +167,6 @@ class Trainer(ABC):
         """Raise now whatever the model and the loss would raise on these examples."""
         self.model.eval()
         float(sum(self.losses(examples, examples.trial_rows())))
-
-    def _optimizer(self, lr: float) -> torch.optim.Optimizer:
-        config, parameters = self._config, list(self.weights.parameters.values())
-        if config.optimizer == "adamw":
-            return torch.optim.AdamW(parameters, lr, weight_decay=config.weight_decay)
-        return torch.optim.SGD(
-            parameters, lr, momentum=config.momentum, weight_decay=config.weight_decay
-        )
-
-    def _batches(self, size: int, epochs: int | None) -> Iterator[torch.Tensor]:
-        steps = None if epochs else self._config.steps
-        passes = count() if steps else range(epochs or self._config.epochs or 1)
-        each = (self._split(torch.randperm(size), self._config.batch_size) for _ in passes)
-        return islice(chain.from_iterable(each), steps)
 
     def _split(self, rows: torch.Tensor, size: int) -> list[torch.Tensor]:
         batches = list(rows.split(size))

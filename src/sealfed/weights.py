@@ -54,6 +54,12 @@ class Weights:
         for name, live in self._live().items():
             live.copy_(state[name])
 
+    def gradients(self) -> Tensors:
+        return {
+            name: torch.zeros(live.shape) if live.grad is None else live.grad.float().cpu()
+            for name, live in self.parameters.items()
+        }
+
     def export(self, state: Tensors) -> Tensors:
         """A whole state dict, with frozen tensors and every name of a tied one."""
         known = {alias: state[name] for name, names in self.aliases.items() for alias in names}

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from sealfed.config import TEXT_MODELS, Config, DataConfig
+from sealfed.config import Config, DataConfig
 from sealfed.data import images, pool, sources
 from sealfed.data.agreeing import Asking
 from sealfed.data.cells import Column
@@ -19,6 +19,7 @@ from sealfed.data.tables import Table
 from sealfed.data.targets import Targets
 from sealfed.data.words import Words
 from sealfed.errors import ConfigError, DataError
+from sealfed.names import TEXT_MODELS
 
 # The settings that it takes to read new rows as the training rows were read.
 READING = {"columns", "rename", "label", "missing", "categories", "decimal", "encoding", "images"}

@@ -9,11 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from sealfed.config import DIGITS, suggestion
 from sealfed.data import layouts, sheets
 from sealfed.data.places import listed, loosely
 from sealfed.data.sheets import Reading
 from sealfed.errors import DataError
+from sealfed.names import DIGITS, suggestion
 
 LARGEST_FILE = 2**31  # Bytes, of any kind but Parquet.
 
@@ -37,7 +37,7 @@ def read(path: str, reading: Reading, split: str = "train") -> Table:
     elif path.startswith("hf://"):
         tables = {path: _hub(path, split)}
     else:
-        tables = {str(file): _file(file, reading, left_out) for file in _files(path)}
+        tables = {str(file): _file(file, reading, left_out) for file in files(path)}
     owner = next(iter(tables.values())).attrs.get(layouts.OWNER)
     tables = {source: _renamed(table, rename, source) for source, table in tables.items()}
     return Table(joined(tables, reading.expected), owner, +left_out)
@@ -94,7 +94,7 @@ def _respelt(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     )
 
 
-def _files(path: str) -> list[Path]:
+def files(path: str) -> list[Path]:
     """A folder stands for the tables in it, or else for its images."""
     place = Path(path)
     if place.is_file():

@@ -123,9 +123,7 @@ class _Member:
         self._run = message.field("run", str)
         self._go_back_to(message.field("round", int))
         log.info("Joined as %s.", self._card.name)
-        return wire.pack(
-            "done", {"topic": message.id, "digest": self._site.state.digest(self._key)}
-        )
+        return wire.pack("done", {"topic": message.id, "digest": self._site.digest})
 
     def _go_back_to(self, number: int) -> None:
         """The server may have stopped before it recorded a round that this site saw to its end."""
@@ -172,6 +170,7 @@ class _Member:
             return reply
         if message.kind == "state":
             agreement.require_fit(self._draft, site.state)
+            self._home.begin()
             return reply
         # The round is stored before the server hears of it, so the server is never ahead.
         self._home.begin()

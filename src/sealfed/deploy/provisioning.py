@@ -12,11 +12,12 @@ import tomli_w
 from sealfed import terms
 from sealfed.ckks.key import SecretKey
 from sealfed.ckks.lanes import MOST_SITES
-from sealfed.config import Config, plugin_parts
+from sealfed.config import Config
 from sealfed.deploy import certificates, kits
 from sealfed.deploy.kits import Card, Kit
 from sealfed.errors import ConfigError
 from sealfed.folder import file_names
+from sealfed.names import plugin_parts
 from sealfed.protection import leader
 
 Files = dict[str, bytes]

@@ -15,6 +15,7 @@ from sealfed.deploy.post import Post
 from sealfed.errors import ConfigError, FederationError, UpdateError
 from sealfed.folder import RunFolder
 from sealfed.ledger import Ledger
+from sealfed.reports import of_run
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +90,7 @@ class _Server:
         coordinator.dismiss(self._present(), finished=True)
         summary = self._ledger.summary(config, len(self._sites), self._facts["unscored"])
         folder.finish(summary)
+        of_run.write(folder.path)
         return summary
 
     def _resume(self, folder: RunFolder) -> None:

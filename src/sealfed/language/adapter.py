@@ -58,8 +58,13 @@ class Adapter(Weights):
                 factor.weight = nn.Parameter(values.to(factor.weight, copy=True))
             layer.lora_B[_ACTIVE].weight.data /= scale
         self.parameters = self._trainable()
-        for name, values in parts.head(state).items():
-            self.parameters[name].detach().copy_(values)
+        for name, live in parts.head(dict(self.parameters)).items():
+            live.detach().copy_(state[name])
+
+    def gradients(self) -> Tensors:
+        found = super().gradients()
+        scales = {name + B: layer.scaling[_ACTIVE] for name, layer in self.layers.items()}
+        return found | {name: found[name] / scale for name, scale in scales.items()}
 
     def export(self, state: Tensors) -> Tensors:
         """PEFT's state dict. A layer too narrow for the rank is filled up with zeros."""

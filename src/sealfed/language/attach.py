@@ -9,9 +9,9 @@ import safetensors.torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from sealfed.config import suggestion
 from sealfed.errors import ConfigError
 from sealfed.language.pretrained import loading
+from sealfed.names import suggestion
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 

@@ -27,8 +27,16 @@ def tensors(adapter: Mapping[str, Factors]) -> Tensors:
 
 
 def cut(state: Tensors, most: int) -> Tensors:
-    """The strongest directions, of an adapter that is in the form of an SVD."""
+    """The first ranks, which are the strongest in an adapter that has the form of an SVD."""
     return state | tensors({name: f.cut(most) for name, f in matrices(state).items()})
+
+
+def padded(state: Tensors, like: Tensors) -> Tensors:
+    """The adapter with zeros for the ranks that only `like` has. Other tensors stay as they are."""
+    wide = {name: torch.zeros_like(like[name]) for name in state if name.endswith((A, B))}
+    for name, tensor in wide.items():
+        tensor[: state[name].shape[0], : state[name].shape[1]] = state[name]
+    return state | wide
 
 
 def rank(state: Tensors) -> int:

@@ -1,6 +1,7 @@
 """A base model and its tokeniser, by Hub id or folder. None of their code or pickles is run."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,8 +41,15 @@ class Base:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             if set(tokenizer("a b c").input_ids) <= set(tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files. Save the tokenizer beside the model.")
+        return cls.sized(name, tokenizer, settings, config, device)
+
+    @classmethod
+    def sized(
+        cls, name: str, tokenizer: Any, settings: Any, config: ModelConfig, device: torch.device
+    ) -> "Base":
         positions = getattr(settings.get_text_config(), "max_position_embeddings", None)
-        context = min(tokenizer.model_max_length, positions or tokenizer.model_max_length)
+        most = getattr(tokenizer, "model_max_length", sys.maxsize)
+        context = min(most, positions or most)
         narrow = config.dtype == "bfloat16" or (
             config.dtype == "auto"
             and device.type == "cuda"
@@ -74,8 +82,7 @@ class Base:
                 **options,
             )
         fresh = {key.rpartition(".")[0] for key in report["missing_keys"]}
-        head = [name for name, child in model.named_children() if child is not model.base_model]
-        head = [name for name in head if list(model.get_submodule(name).parameters())]
+        head = head_of(model)
         inner = sorted(name for name in fresh if name.split(".")[0] not in head)
         # A classifier's pooler may be new. Anything else that is would be frozen noise.
         if missing := [name for name in inner if "pooler" not in name] if labels else fresh:
@@ -85,6 +92,13 @@ class Base:
             return model, []
         model.config.get_text_config().pad_token_id = self.pad
         return model, head + inner
+
+
+def head_of(model: Any) -> list[str]:
+    children = model.named_children()
+    return [
+        name for name, each in children if each is not model.base_model and [*each.parameters()]
+    ]
 
 
 @contextmanager

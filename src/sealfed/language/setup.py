@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any
 
 from sealfed import lowrank, seeds, training
-from sealfed.config import Config, suggestion
+from sealfed.config import Config
 from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError
 from sealfed.language import attach, parts
@@ -16,6 +16,7 @@ from sealfed.language.mmlu import Mmlu
 from sealfed.language.pretrained import Base
 from sealfed.language.sites import Corpus
 from sealfed.language.writer import Writer
+from sealfed.names import suggestion
 from sealfed.state import Tensors
 from sealfed.study import Seat, Setup
 
@@ -26,19 +27,22 @@ def prepare(
     config: Config, given: Mapping[str, Any] | None, seat: Seat | None
 ) -> tuple[Corpus, Callable[[Schema], Setup]]:
     corpus = Corpus(config, given, seat.name if seat else None)
-    setting, names = config.method.ranks or [DEFAULT_RANK], corpus.names
-    if seat:
-        # A table may name sites that were added after this one's kit was made.
-        names = [seat.name, *setting] if isinstance(setting, dict) else seat.everyone
-    ranks = _ranks(setting, names)
+    settings = config.method
+    ranks = _by_site("rank", settings.ranks or [DEFAULT_RANK], corpus.names, seat)
+    budgets = _by_site("budget", settings.budgets or [settings.hidden_columns], corpus.names, seat)
     if config.eval.mmlu and corpus.form.label:
         raise ConfigError("eval.mmlu is for models that write, and this one is a classifier.")
     mmlu = Mmlu(config.eval.mmlu, config.eval.shots) if config.eval.mmlu else None
-    return corpus, partial(_equip, config, corpus, ranks, mmlu)
+    return corpus, partial(_equip, config, corpus, ranks, budgets, mmlu)
 
 
 def _equip(
-    config: Config, corpus: Corpus, ranks: dict[str, int], mmlu: Mmlu | None, schema: Schema
+    config: Config,
+    corpus: Corpus,
+    ranks: dict[str, int],
+    budgets: dict[str, int],
+    mmlu: Mmlu | None,
+    schema: Schema,
 ) -> Setup:
     tuner = load_tuner(config, corpus.base, schema)
     start = tuner.adapter.read()
@@ -50,7 +54,7 @@ def _equip(
     exam = (
         partial(mmlu.score, tuner, corpus.encoder) if mmlu and isinstance(tuner, Writer) else None
     )
-    return Setup(config, tuner, ranks, exam)
+    return Setup(config, tuner, ranks, budgets, exam)
 
 
 def load_tuner(config: Config, base: Base, schema: Schema) -> Writer | Classifier:
@@ -66,17 +70,21 @@ def load_tuner(config: Config, base: Base, schema: Schema) -> Writer | Classifie
     return (Classifier if schema.labels else Writer)(adapter, base, config, schema)
 
 
-def _ranks(setting: list[int] | dict[str, int], names: Collection[str]) -> dict[str, int]:
+def _by_site(
+    noun: str, setting: list[int] | dict[str, int], names: Collection[str], seat: Seat | None
+) -> dict[str, int]:
+    key = f"method.{noun}s"
+    if seat:
+        # A table may name sites that were added after this one's kit was made.
+        names = [seat.name, *setting] if isinstance(setting, dict) else seat.everyone
     if isinstance(setting, list):
         if len(setting) > len(names):
-            raise ConfigError(f"method.ranks has {len(setting)} ranks for {len(names)} sites.")
+            raise ConfigError(f"{key} has {len(setting)} {noun}s for {len(names)} sites.")
         return dict(zip(sorted(names), cycle(setting)))
     for name in sorted(setting.keys() - set(names)):
-        raise ConfigError(
-            f'method.ranks names "{name}", which is no site.{suggestion(name, names)}'
-        )
+        raise ConfigError(f'{key} names "{name}", which is no site.{suggestion(name, names)}')
     for name in sorted(set(names) - setting.keys()):
-        raise ConfigError(f'method.ranks has no rank for the site "{name}".')
+        raise ConfigError(f'{key} has no {noun} for the site "{name}".')
     return dict(sorted(setting.items()))
 
 

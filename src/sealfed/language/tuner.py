@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import torch
 
 from sealfed.config import Config
+from sealfed.data.examples import Examples
 from sealfed.data.schema import Schema
-from sealfed.language import passages
+from sealfed.language import calibration, passages
 from sealfed.language.adapter import Adapter
 from sealfed.language.passages import Passages
 from sealfed.language.pretrained import Base
+from sealfed.state import Tensors
 from sealfed.training import Trainer
 
 SCORING_ROWS, SCORING_TOKENS = 32, 2048
@@ -22,6 +24,9 @@ class Tuner(Trainer):
         self.network = adapter.network
         if config.train.gradient_checkpointing:
             self.network.activation_checkpointing_enable({"use_reentrant": False})
+
+    def observe(self, state: Tensors, examples: Examples, rows: int) -> calibration.Seen:
+        return calibration.observe(self, state, examples, rows)
 
     def precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.base.dtype == torch.bfloat16)

@@ -2,7 +2,20 @@
 
 from sealfed import plugins
 from sealfed.errors import ConfigError
-from sealfed.methods import cka_lora, ditto, fedavg, fedper, finetune, local, lora
+from sealfed.methods import (
+    cka_lora,
+    ditto,
+    fedavg,
+    fedper,
+    ffa_lora,
+    finetune,
+    hetlora,
+    local,
+    lora,
+    maskcrypt,
+    nbafl,
+    she_lora,
+)
 from sealfed.methods.base import Method, Steps
 
 MethodSource = str | Method | Steps
@@ -13,8 +26,13 @@ BUILT_IN = {
     "finetune": finetune.METHOD,
     "fedper": fedper.METHOD,
     "ditto": ditto.METHOD,
+    "nbafl": nbafl.METHOD,
     "lora": lora.METHOD,
     "cka-lora": cka_lora.METHOD,
+    "she-lora": she_lora.METHOD,
+    "hetlora": hetlora.METHOD,
+    "ffa-lora": ffa_lora.METHOD,
+    "maskcrypt": maskcrypt.METHOD,
 }
 
 

@@ -1,7 +1,8 @@
 """What a method is, and what it has to work with."""
 
 from collections.abc import Callable, Collection, Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from sealfed import arrays
 from sealfed.clock import Clock
 from sealfed.config import Config, MethodConfig
 from sealfed.data.examples import Examples
-from sealfed.protection.base import Reveal, Share, share
+from sealfed.privacy.account import Account
+from sealfed.protection.base import Reveal, Share, Tally, share
 from sealfed.state import Tensors
-from sealfed.training import Trainer
+from sealfed.training import Course, Parameters, Trainer
 from sealfed.weights import Weights
 
-Round = Generator[Share | Reveal, Any, None]
+Round = Generator[Share | Reveal | Tally, Any, None]
 
 
 @dataclass
@@ -36,7 +38,9 @@ class Learner:
     trainer: Trainer
     clock: Clock
     secret: Callable[[str], bytes]  # For a purpose, 32 bytes that all sites and no server know.
+    account: Account  # Of the privacy that this site has spent.
     rank: int | None = None  # Of this site's adapter, if the model has one.
+    budget: int | None = None  # The columns of each matrix that it can afford to hide.
     present: int = 0  # The number of sites in the last sum.
     figures: dict[str, Any] = field(default_factory=dict)  # For rounds.jsonl and the summary.
 
@@ -56,10 +60,19 @@ class Learner:
         lr: float | None = None,
         anchor: Tensors | None = None,
         pull: float = 0.0,
+        penalty: Callable[[Parameters], torch.Tensor] | None = None,
+        frozen: Collection[str] = (),
     ) -> Tensors:
-        """The model after training on this site's data, drawn towards `anchor` by `pull`."""
-        options = epochs, lr, anchor, pull, self.rounds_trained
-        trained = self.clock("train", self.trainer.train, start, self.data, *options)
+        """The model after training on this site's data, drawn towards `anchor` by `pull`.
+
+        `penalty` maps the live parameters to a term for the loss. It must not read the data.
+        """
+        course = Course(epochs, lr, anchor, pull, penalty, frozen, self.rounds_trained)
+        if self.config.privacy.on:
+            from sealfed.privacy import dpsgd  # Opacus is slow to import.
+
+            course = replace(course, gradients=partial(dpsgd.gradients, self.config, self.account))
+        trained = self.clock("train", self.trainer.train, start, self.data, course)
         for name, tensor in trained.items():
             arrays.peak(name, arrays.to_numpy(tensor))
         return trained
@@ -86,6 +99,10 @@ class Method:
     round: Steps
     private: Callable[[MethodConfig, Weights], Collection[str]] | None = None
     finish: Steps | None = None
+    # For spreading privacy.epsilon: calls of `train` in a round, and epochs in `finish`.
+    trainings: int = 1
+    last_epochs: Callable[[MethodConfig], int] | None = None
+    adds_noise: bool = False
 
 
 def if_never_sampled(personalise: Callable[[Learner], object]) -> Steps:

@@ -16,4 +16,4 @@ def personalise(site: Learner) -> None:
     site.personal = site.train(start, lr=lr, anchor=site.shared, pull=settings.lambda_)
 
 
-METHOD = Method(ditto, finish=if_never_sampled(personalise))
+METHOD = Method(ditto, finish=if_never_sampled(personalise), trainings=2)

@@ -1,8 +1,9 @@
 """FedPer (Arivazhagan et al. 2019): the sites share the base layers, and each keeps its head."""
 
-from sealfed.config import MethodConfig, suggestion
+from sealfed.config import MethodConfig
 from sealfed.errors import ConfigError
 from sealfed.methods.base import Learner, Method, Round, if_never_sampled
+from sealfed.names import suggestion
 from sealfed.state import Tensors
 from sealfed.weights import Weights
 

@@ -10,4 +10,4 @@ def finetune(site: Learner) -> None:
     site.personal = site.train(site.shared, epochs=site.settings.finetune_epochs, lr=lr)
 
 
-METHOD = Method(fedavg, finish=finetune)
+METHOD = Method(fedavg, finish=finetune, last_epochs=lambda settings: settings.finetune_epochs)

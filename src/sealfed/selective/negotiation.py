@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +45,13 @@ def negotiate(proposals: Sequence[Proposal], shares: Sequence[float]) -> list[in
 
 def union(proposals: Sequence[Proposal]) -> list[int]:
     return sorted({column for proposal in proposals for column, _ in proposal})
+
+
+def interleaved(proposals: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """MaskCrypt's consensus: every site's best, then every second best, cut to one proposal."""
+    turns = np.stack(sorted(proposals, key=lambda places: places[:64].tolist()), 1).reshape(-1)
+    firsts = np.sort(np.unique(turns, return_index=True)[1])
+    return np.sort(turns[firsts[: len(proposals[0])]])
 
 
 def _in_turn(proposals: Sequence[Proposal], chosen: Sequence[int]) -> Iterator[int]:

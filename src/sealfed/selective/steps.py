@@ -1,6 +1,6 @@
-"""What the server does in clear for `cka-lora`. For any other method it does none of it."""
+"""What the server does in clear for the selective methods. For any other it does none of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,15 +10,18 @@ from sealfed.config import Config, MethodConfig
 from sealfed.lowrank import Factors
 from sealfed.protection.base import Adders
 from sealfed.protection.clear import PREFIX, Arrays, ClearSum
-from sealfed.selective import negotiation
+from sealfed.selective import budgets, negotiation
 
 _POWER_ITERATIONS = 2
 
 
 def for_method(config: Config) -> Adders:
-    if config.method.name != "cka-lora":
-        return {}
-    steps = {"quotas": _quotas, "negotiation": _negotiate, "svd": _svd}
+    by_method: dict[str, dict[str, Callable[..., Arrays]]] = {
+        "cka-lora": {"quotas": _quotas, "negotiation": _negotiate, "svd": _svd},
+        "she-lora": {"budgets": _budgets, "svd": _svd},
+        "maskcrypt": {"mask": _mask, "mean": _mean},
+    }
+    steps = by_method.get(config.method.name, {})
     return {
         PREFIX + name: partial(ClearSum, name, partial(step, config.method))
         for name, step in steps.items()
@@ -33,6 +36,8 @@ def svd_of_mean(
     shares = np.array(weights, np.float64) / sum(weights)
     mean = lowrank.added(Factors(p * f.b, f.a) for p, f in zip(shares, terms, strict=True))
     rank = min(rank + settings.oversampling, mean.rank)
+    if settings.name == "she-lora":
+        return lowrank.truncated(mean, rank, seed)
     if not settings.rsvd:
         u, s, vt = np.linalg.svd(mean.b @ mean.a, full_matrices=False)
         return Factors(u * s, vt).cut(rank)
@@ -53,6 +58,27 @@ def _negotiate(settings: MethodConfig, sites: Sequence[Arrays], weights: Sequenc
         name: np.array(choose([site[name].T.tolist() for site in sites]), np.int64)
         for name in sites[0]
     }
+
+
+def _budgets(settings: MethodConfig, sites: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
+    """For each matrix the smallest budget, and then the list of which each site hides a prefix."""
+    agreed = {}
+    for name in sites[0]:
+        proposals = [site[name] for site in sites]
+        least = min(proposal.shape[1] for proposal in proposals)
+        agreed[name] = np.array([least, *budgets.agree(proposals)], np.int64)
+    return agreed
+
+
+def _mask(settings: MethodConfig, sites: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
+    return {"places": negotiation.interleaved([site["places"] for site in sites])}
+
+
+def _mean(settings: MethodConfig, sites: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
+    arrays.require_weight(sum(weights))
+    shares = np.array(weights, np.float64) / sum(weights)
+    mean = sum(share * site["values"] for share, site in zip(shares, sites, strict=True))
+    return {"values": np.asarray(mean, sites[0]["values"].dtype)}
 
 
 def _svd(settings: MethodConfig, sites: Sequence[Arrays], weights: Sequence[float]) -> Arrays:

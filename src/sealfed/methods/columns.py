@@ -1,0 +1,113 @@
+"""What cka-lora and she-lora have in common: scoring columns, and averaging with a few hidden."""
+
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sealfed import lowrank
+from sealfed.arrays import Floats
+from sealfed.language import calibration, parts
+from sealfed.lowrank import Factors
+from sealfed.methods.base import Learner, Round
+from sealfed.methods.lora import keep_own_cut, seed_for
+from sealfed.protection.base import Reveal, share
+from sealfed.selective import scores
+from sealfed.selective.disguise import Disguise
+from sealfed.state import Tensors
+
+if TYPE_CHECKING:
+    from sealfed.language.tuner import Tuner
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """One matrix's agreed columns. This site hides the first `own`, and all sites `common`."""
+
+    columns: NDArray[np.intp]
+    own: int
+    common: int
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A site's best columns of one matrix."""
+
+    best: NDArray[np.intp]
+    scores: Floats
+    disguise: Disguise
+
+    def disguised(self) -> list[NDArray[np.int64]]:
+        return [self.disguise.columns(self.best), self.disguise.scores(self.scores)]
+
+
+def observe(site: Learner, trained: Tensors) -> calibration.Seen:
+    tuner, rows = cast("Tuner", site.trainer), site.settings.calibration_rows
+    return site.clock("calibrate", tuner.observe, trained, site.data, rows)
+
+
+def propose(
+    site: Learner, trained: Tensors, seen: calibration.Seen, counts: Mapping[str, int]
+) -> dict[str, Proposal]:
+    proposals = {}
+    for name, factors in parts.matrices(trained).items():
+        score = scores.wanda(factors.a, seen.input_norms[name])
+        best = np.argsort(-score, kind="stable")[: counts[name]]
+        disguise = Disguise(site.secret(f"{site.round}/{name}"), len(score))
+        proposals[name] = Proposal(best, score[best], disguise)
+    return proposals
+
+
+def aggregate(site: Learner, trained: Tensors, hidden: Mapping[str, Hidden], cap: int) -> Round:
+    """The paper's ratio is columns over m + n: the share of an adapter's values that is hidden."""
+    own, adapter = parts.matrices(trained), None
+    while adapter is None:
+        adapter = yield from _mean(site, own, parts.head(trained), hidden)
+    site.shared = adapter
+    keep_own_cut(site)
+    size = sum(len(factors.b) + factors.a.shape[1] for factors in own.values())
+    counts = {name: len(each.columns) for name, each in hidden.items()}
+    site.figures |= {
+        "nominal_ratio": sum(min(cap, factors.a.shape[1]) for factors in own.values()) / size,
+        "actual_ratio": sum(each.common for each in hidden.values()) / size,
+        "hidden_columns": counts,
+    }
+
+
+def _mean(
+    site: Learner, own: Mapping[str, Factors], head: Tensors, hidden: Mapping[str, Hidden]
+) -> Generator[Any, Any, Tensors | None]:
+    """The next global adapter, or None if a site left and the two parts have other weights."""
+    old, values, readable = parts.matrices(site.shared), {}, {}
+    origin: dict[str, Any] = parts.head(site.shared)
+    for name, factors in own.items():
+        columns, mine, common = hidden[name].columns, hidden[name].own, hidden[name].common
+        values[name], origin[name] = factors.columns(columns), old[name].columns(columns)
+        values[name][:, mine:] = origin[name][:, common:] = 0
+        a = factors.a.copy()
+        a[:, columns[:mine]] = 0
+        readable[name] = Factors(factors.b, np.delete(a, columns[:common], 1))
+    mean = yield share(values | head, site.examples, origin=origin)
+    present = site.present
+
+    rank = np.array(parts.rank(site.shared))
+    clear = yield Reveal("svd", lowrank.as_arrays(readable) | {"rank": rank}, site.examples)
+    if site.present != present:
+        return None
+
+    adapter = {}
+    for name, rest in lowrank.by_module(clear).items():
+        whole, seed = _joined(rest, mean[name], hidden[name]), seed_for(site, name)
+        adapter[name] = site.clock("factor", lowrank.truncated, whole, old[name].rank, seed)
+    return parts.tensors(adapter) | {name: mean[name] for name in head}
+
+
+def _joined(rest: Factors, values: NDArray[Any], hidden: Hidden) -> Factors:
+    """`values` in the agreed columns, plus `rest` in all but those that every site hides."""
+    columns, width = hidden.columns, rest.a.shape[1] + hidden.common
+    a = np.zeros((rest.rank + len(columns), width))
+    a[: rest.rank, np.delete(np.arange(width), columns[: hidden.common])] = rest.a
+    a[rest.rank + np.arange(len(columns)), columns] = 1
+    return Factors(np.hstack([rest.b, values]), a)

@@ -1,0 +1,65 @@
+"""MaskCrypt (Hu and Li 2025): the values that most help an attacker are encrypted, and no others.
+
+It takes whole models, or LoRA factors padded with zeros. The server's steps are in
+`selective.steps`.
+"""
+
+import math
+
+import torch
+
+from sealfed.language import parts
+from sealfed.methods.base import Learner, Method, Round
+from sealfed.methods.lora import keep_own_cut
+from sealfed.protection.base import Reveal, share
+from sealfed.state import Tensors
+
+_EXPOSED = "maskcrypt/exposed"  # Each global value as the server last saw it.
+
+
+def maskcrypt(site: Learner) -> Round:
+    old, settings, weights = site.shared, site.settings, site.trainer.weights
+    trained = site.train(parts.cut(old, site.rank) if site.rank else old)
+    rows = settings.calibration_rows
+    slope = site.clock("calibrate", site.trainer.gradient, trained, site.data, rows)
+    shapes = {name: old[name] for name in sorted(weights.parameters)}
+    now, gradient = (_flat(parts.padded(each, old), shapes) for each in (trained, slope))
+    before = _flat(old, shapes)
+    exposed = old.get(_EXPOSED, before).clone()
+
+    count = math.ceil(settings.hidden_share * len(now))
+    best = (gradient * (exposed - now)).argsort(descending=True, stable=True)[:count]
+    agreed = yield Reveal("mask", {"places": best.numpy()})
+    mask = torch.zeros(len(now), dtype=torch.bool)
+    mask[torch.tensor(agreed["places"])] = True
+
+    # Buffers have no gradient to rank them by, so they are always hidden.
+    hidden = {"masked": now[mask]} | {name: trained[name] for name in weights.buffers}
+    while True:
+        mean = yield share(
+            hidden, site.examples, origin={"masked": before[mask]}, precise=weights.buffers
+        )
+        present = site.present
+        clear = yield Reveal("mean", {"values": now[~mask].numpy()}, site.examples)
+        if site.present == present:
+            break
+    exposed[~mask] = torch.tensor(clear["values"])
+    whole = exposed.masked_scatter(mask, mean.pop("masked"))
+    runs = whole.split([tensor.numel() for tensor in shapes.values()])
+    new = {name: run.view_as(old[name]) for name, run in zip(shapes, runs, strict=True)}
+    site.shared = new | mean | {_EXPOSED: exposed}
+    site.figures = {"nominal_ratio": settings.hidden_share, "actual_ratio": count / len(now)}
+    _keep_own(site)
+
+
+def _keep_own(site: Learner) -> None:
+    if site.rank:
+        keep_own_cut(site)
+        site.personal.pop(_EXPOSED, None)
+
+
+def _flat(tensors: Tensors, order: Tensors) -> torch.Tensor:
+    return torch.cat([tensors[name].reshape(-1) for name in order])
+
+
+METHOD = Method(maskcrypt, finish=_keep_own)

@@ -1,0 +1,37 @@
+"""NbAFL (Wei et al., arXiv 1911.00222): each site clips its model and adds noise before upload."""
+
+import math
+
+import torch
+
+from sealfed.data import agreeing
+from sealfed.methods.base import Learner, Method, Round
+from sealfed.privacy import noise
+from sealfed.state import Tensors
+
+_CLIP = "nbafl/clip"
+
+
+def nbafl(site: Learner) -> Round:
+    settings = site.settings
+    if _CLIP not in site.shared:
+        site.shared[_CLIP] = torch.tensor(settings.clip or 2 * _norm(site.shared) or 1.0)
+    clip = float(site.shared[_CLIP])
+    smallest = min(size for size, _ in (yield from agreeing.union([site.examples])))
+    constant = math.sqrt(2 * math.log(1.25 / site.config.privacy.delta))
+    sigma = constant * settings.exposures * (2 * clip / smallest) / settings.nominal_epsilon
+    # The paper's 2C/m does not hold for SGD. Clipping does bound any change of the data by 2C.
+    site.account.spend(sigma / (2 * clip), 1.0, 1)
+
+    trained = site.train(site.shared)
+    shrink = max(1.0, _norm(trained) / clip)
+    noisy = {name: t / shrink + noise.gaussian(t, sigma) for name, t in trained.items()}
+    site.shared = yield from site.average(noisy)
+    site.figures = {"sigma": sigma, "clip": clip}
+
+
+def _norm(model: Tensors) -> float:
+    return math.hypot(*(float(tensor.double().norm()) for tensor in model.values()))
+
+
+METHOD = Method(nbafl, adds_noise=True)

@@ -1,0 +1,35 @@
+"""The built-in models and methods, and how other names are told from them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+TEXT_MODELS = ("lstm", "leaf-sent140")
+MODELS = ("mlp", "cnn", "leaf-femnist", "leaf-celeba", *TEXT_MODELS)
+WHOLE_MODEL_METHODS = ("fedavg", "finetune", "fedper", "ditto", "nbafl")
+ADAPTER_METHODS = ("lora", "cka-lora", "she-lora", "hetlora", "ffa-lora")
+METHODS = ("local", *WHOLE_MODEL_METHODS, *ADAPTER_METHODS, "maskcrypt")
+SELECTIVE_METHODS = ("cka-lora", "she-lora", "maskcrypt")
+DIGITS = "sklearn://digits"
+
+_PLUGIN = re.compile(r"(.+\.py):(\w+)")
+
+
+def plugin_parts(name: str) -> tuple[Path, str] | None:
+    """The file and the name in it, if `name` has the form "file.py:function"."""
+    match = _PLUGIN.fullmatch(name)
+    return (Path(match[1]), match[2]) if match else None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    by_lower = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f' Did you mean "{by_lower[close[0]]}"?' if close else ""
+
+
+def is_pretrained(name: object) -> bool:
+    """A Hub id may lack an owner, as "gpt2" does, so only a near miss is taken for a slip."""
+    if not isinstance(name, str) or not name or name.endswith(".py") or plugin_parts(name):
+        return False
+    return "/" in name or not suggestion(name, MODELS)

@@ -1,0 +1,1 @@
+"""`sealfed plan`: what a run would cost, found without training."""

@@ -1,0 +1,1 @@
+"""Differential privacy: DP-SGD, its noise, and the account of what each site has spent."""

@@ -1,0 +1,1 @@
+"""Pages that work offline: one file each, with no script and nothing fetched."""

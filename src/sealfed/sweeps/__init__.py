@@ -1,0 +1,1 @@
+"""Sweeps: a grid of runs, each beside its plaintext twin, and what they show."""

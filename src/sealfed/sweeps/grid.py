@@ -1,0 +1,173 @@
+"""From a config's [sweep] table and --vary to the runs that they call for."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from sealfed import settings, terms
+from sealfed.config import Config, SweepConfig
+from sealfed.data import sources
+from sealfed.errors import ConfigError, SealfedError
+from sealfed.names import plugin_parts
+
+MOST_RUNS = 10_000
+
+_CLASSIC_ONLY = ("outer", "inner", "as_published")
+
+Axis = list[tuple[Any, dict[str, Any]]]
+"""Each value of one key as it was written, with the settings that it stands for."""
+
+
+@dataclass
+class Cell:
+    """One run. A cell whose settings are not valid has an error in place of a config."""
+
+    values: dict[str, Any]  # Of the keys that vary.
+    seed: int
+    config: Config | None = None
+    error: str = ""
+    cases: list[str] = field(default_factory=list)
+    name: str = ""  # Of its folder. It changes with anything that could change the result.
+
+
+@dataclass(frozen=True)
+class Grid:
+    cells: list[Cell]
+    keys: list[str]  # All that vary,
+    axes: list[str]  # and those of them that were given a list of values.
+    tolerance: float
+
+
+def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int | None) -> Grid:
+    base = settings.changed(settings.read(path), overrides)
+    sweep = Config(sweep=base.pop("sweep", {})).sweep
+    given = {key: _axis(key, _listed(text), Path()) for key, text in map(settings.split, vary)}
+    cases = list(_cases(sweep, given, path.parent))
+    wanted = seeds or sweep.seeds or 1
+    runs = sum(math.prod(map(len, axes.values())) for _, _, axes in cases)
+    if runs * (len(wanted) if isinstance(wanted, list) else wanted) > MOST_RUNS:
+        raise ConfigError(f"The sweep has more than {MOST_RUNS:,} runs. Vary fewer values.")
+
+    axes = list(dict.fromkeys(key for _, _, each in cases for key in each if key != "seed"))
+    keys = [key for _, fixed, _ in cases for key in fixed if key != "seed"] + axes
+    keys = list(dict.fromkeys([*keys, "protection.name"]))
+    keys.sort(key=lambda key: (key.startswith("protection."), key != "protection.name"))
+    points = list(_points(base, cases))
+    if not any(point.get("protection", {}).get("name") == "ckks-classic" for _, _, point in points):
+        for key in set(keys) & {f"protection.{key}" for key in _CLASSIC_ONLY}:
+            raise ConfigError(f"{key} is for ckks-classic. Set protection.name to that too.")
+
+    cells: dict[str, Cell] = {}
+    stamp = cache(_stamp)
+    first = base.get("seed", 0)
+    # Seed by seed, so that a sweep which is cut short has every setting once.
+    for seed in wanted if isinstance(wanted, list) else range(first, first + wanted):
+        for case, written, point in points:
+            point = point | {"seed": written.get("seed", seed)}
+            cell = _cell(point, written, keys, stamp)
+            cells.setdefault(cell.name, cell).cases += [case] * bool(case)
+            if sweep.baseline and cell.config:
+                twin = _cell(point | {"protection": {"name": "none"}}, written, keys, stamp)
+                cells.setdefault(twin.name, twin)
+    if not any(cell.config for cell in cells.values()):
+        raise ConfigError(next(iter(cells.values())).error)
+    return Grid(list(cells.values()), keys, axes, sweep.tolerance)
+
+
+_Case = tuple[str, dict[str, Axis], dict[str, Axis]]
+
+
+def _cases(sweep: SweepConfig, given: dict[str, Axis], folder: Path) -> Iterator[_Case]:
+    """Each case's name, the keys that it fixes, and those that it varies."""
+    for name, table in (sweep.cases or {"": {}}).items():
+        own = table.get("vary", {})
+        if not isinstance(own, dict):
+            raise ConfigError(f"sweep.cases.{name}.vary must be a table of keys and their values.")
+        fixed = settings.flat({key: value for key, value in table.items() if key != "vary"})
+        lists = {k: v for k, v in settings.flat(sweep.vary).items() if k not in fixed}
+        lists |= settings.flat(own)
+        yield (
+            name,
+            {key: _axis(key, [value], folder) for key, value in fixed.items() if key not in given},
+            {key: _axis(key, values, folder) for key, values in lists.items()} | given,
+        )
+
+
+def _points(
+    base: dict[str, Any], cases: Iterable[_Case]
+) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    for name, fixed, varied in cases:
+        axes = fixed | varied
+        for choice in product(*axes.values()):
+            point = base
+            for _, change in choice:
+                point = settings.merged(point, change)
+            written = {key: value for key, (value, _) in zip(axes, choice, strict=True)}
+            if not isinstance(point.get("protection", {}), dict):
+                raise ConfigError("protection is a table. Vary protection.name.")
+            yield name, written, point
+
+
+def _axis(key: str, values: Any, folder: Path) -> Axis:
+    if not isinstance(values, list) or not values:
+        raise ConfigError(f"The sweep varies {key} over {values!r}. Give a list of values.")
+    return [(value, settings.anchored(settings.nested(key, value), folder)) for value in values]
+
+
+def _listed(text: str) -> list[Any]:
+    values = settings.parsed(f"[{text}]")
+    if isinstance(values, list):
+        return values
+    return [settings.parsed(part.strip()) for part in text.split(",") if part.strip()]
+
+
+def _cell(point: dict[str, Any], written: Mapping[str, Any], keys: list[str], stamp: Any) -> Cell:
+    protection = point.get("protection", {})
+    unused = () if protection.get("name") == "ckks-classic" else _CLASSIC_ONLY
+    point = point | {"protection": {k: v for k, v in protection.items() if k not in unused}}
+    try:
+        config = Config(**settings.merged(point, {"eval": {"error": True}}))
+    except ConfigError as error:
+        if str(error).startswith("Unknown setting"):
+            raise
+        values = {key: written.get(key) for key in keys}
+        return Cell(values, point["seed"], error=str(error), name=terms.digest(point))
+
+    resolved = settings.flat(config.model_dump())
+    values = {key: resolved.get(key, written.get(key)) for key in keys}
+    values |= {key: written[key] for key in keys if key in written and key in terms.PLACES}
+    values |= {key: None for key in keys if key.removeprefix("protection.") in unused}
+    files = [config.data.path, config.data.test, config.eval.mmlu]
+    files += [
+        str(parts[0])
+        for name in (config.model.name, config.method.name)
+        if (parts := plugin_parts(name or ""))
+    ]
+    # Only what differs from the defaults, so that a release with new settings repeats no run.
+    identity = config.model_dump(exclude_defaults=True), config.train.lr, config.train.optimizer
+    name = terms.digest([identity, [stamp(file) for file in files if file]])
+    return Cell(values, config.seed, config, name=name)
+
+
+def _stamp(path: str) -> list[str]:
+    """A digest of each file. Of a folder of images, only their names and sizes are taken."""
+    try:
+        files = [] if "://" in path else sources.files(path)
+    except SealfedError:
+        return []
+    stamps = []
+    for file in files:
+        if file.is_dir():
+            sizes = sorted((str(each), each.stat().st_size) for each in file.rglob("*.*"))
+            stamps.append(terms.digest(sizes))
+        else:
+            with file.open("rb") as content:
+                stamps.append(hashlib.file_digest(content, xxhash.xxh3_64).hexdigest())
+    return stamps
