@@ -14,6 +14,7 @@ from sealfed.errors import (
 )
 
 if TYPE_CHECKING:
+    from sealfed.auditing.running import audit
     from sealfed.ckks.adder import add
     from sealfed.ckks.key import SecretKey
     from sealfed.ckks.layout import Layout
@@ -44,6 +45,7 @@ __all__ = [
     "SecretKey",
     "UpdateError",
     "add",
+    "audit",
     "join",
     "plan",
     "predict",
@@ -63,6 +65,7 @@ _HOMES = {
     "Result": "result",
     "SecretKey": "ckks.key",
     "add": "ckks.adder",
+    "audit": "auditing.running",
     "join": "deploy.member",
     "provision": "deploy.provisioning",
     "serve": "deploy.server",

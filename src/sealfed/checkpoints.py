@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,11 +81,15 @@ class Checkpoints:
                 os.close(descriptor)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """The file has its old content or its new one, whenever the writer stops."""
+def write_whole(path: Path, content: bytes, private: bool = False) -> None:
+    """The file has its old content or its new one, whenever the writer stops.
+
+    A `private` one is its owner's alone from the moment that it exists.
+    """
     draft = path.with_name(f"{path.name}.part")
     try:
-        with draft.open("wb") as file:
+        draft.unlink(missing_ok=True)
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

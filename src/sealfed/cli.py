@@ -164,6 +164,28 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or 
 
 
 @app.command()
+def audit(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run made with --record.")],
+    site: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the first.")] = None,
+    round: Annotated[int | None, typer.Option(help="By default 1, or 2 for a new adapter.")] = None,
+) -> None:
+    """Play a curious server: attack one recorded update, and list what was readable."""
+    from sealfed import display
+    from sealfed.auditing import running, verdict
+
+    _log_to_terminal()
+    with _plain_errors():
+        found = running.audit(folder, site=site, round=round)
+    _console().print(display.grid(verdict.inventory(found)), "")
+    if found["attacks"]:
+        typer.echo(f"The update of {found['site']} in round {found['round']}:\n")
+        _console().print(display.grid(verdict.scores(found)), "")
+    typer.echo(
+        "\n".join([found["verdict"], *found["notes"], f"That page and audit.json are in {folder}"])
+    )
+
+
+@app.command()
 def provision(
     config: Annotated[Path, typer.Argument(help="The study that the sites have agreed on.")],
     sites: Annotated[str, typer.Option(metavar="A,B,C", help="The sites' names.")],

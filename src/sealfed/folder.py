@@ -14,11 +14,13 @@ from sealfed.errors import ConfigError, DataError
 FORMAT = 1
 CARD = "model.json"
 
-SPENDING, REPORT, AUDIT = "privacy.jsonl", "report.html", "audit.json"
+SPENDING, REPORT = "privacy.jsonl", "report.html"
+AUDIT, AUDIT_PAGE = "audit.json", "audit.html"
 
-_MADE_FROM_THE_RUN = ("summary.json", REPORT, AUDIT, "audit.html")
+_MADE_FROM_THE_RUN = ("summary.json", REPORT, AUDIT, AUDIT_PAGE)
 _OUTPUTS = (*_MADE_FROM_THE_RUN, "config.toml", "global", "sites", "transcript", "checkpoint")
 _LONGEST_NAME = 200
+_FROM_PYTHON = "# Given from Python, in place of the settings: "
 
 
 class RunFolder:
@@ -57,7 +59,7 @@ class RunFolder:
         self, config: Config, sites: Collection[str], from_python: Collection[str] = ()
     ) -> None:
         self.names = file_names(sites)
-        note = f"# Given from Python, in place of the settings: {', '.join(from_python)}\n"
+        note = f"{_FROM_PYTHON}{', '.join(from_python)}\n"
         settings = f"# A sealfed run, format {FORMAT}\n" + note * bool(from_python)
         try:
             while self._old:
@@ -111,6 +113,12 @@ def file_names(sites: Collection[str]) -> dict[str, str]:
         if (other := taken.setdefault(name.lower(), site)) != site:
             raise DataError(f'The sites "{other}" and "{site}" differ only in case. Rename one.')
     return names
+
+
+def from_python(folder: Path) -> list[str]:
+    """The parts of a run that its config.toml does not describe."""
+    text = (folder / "config.toml").read_text(encoding="utf-8")
+    return text.partition(_FROM_PYTHON)[2].partition("\n")[0].split(", ")
 
 
 def read_json(path: Path) -> Any:

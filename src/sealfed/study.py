@@ -145,16 +145,26 @@ def prepare(
         builder = None if source is None else models.resolve(source)
         if model is not None:
             config = _with(config, "model", name=None)
-        if sites is None:
-            from sealfed.data import files  # pandas is slow to import, and only files need it.
-
-            holdings = files.Files(config, seat.name if seat else None)
-        else:
-            holdings = examples.Given(sites, not builder or models.takes(builder, "classes"))
+        holdings = holdings_of(config, sites, seat, not builder or models.takes(builder, "classes"))
         equip = partial(_ordinary, config, builder, loss)
     examples.check_sites(seat.everyone if seat else holdings.names, config.min_sites)
     from_python = [part for part, value in given.items() if value is not None]
     return Draft(config, holdings, chosen, equip, from_python)
+
+
+def holdings_of(
+    config: Config, sites: Mapping[str, Any] | None, seat: Seat | None = None, classes: bool = False
+) -> Holdings:
+    """Each kind is imported when it is needed, since pandas and transformers are slow to."""
+    if config.model.pretrained:
+        from sealfed.language.sites import Corpus
+
+        return Corpus(config, sites, seat.name if seat else None)
+    if sites is not None:
+        return examples.Given(sites, classes)
+    from sealfed.data.files import Files
+
+    return Files(config, seat.name if seat else None)
 
 
 def _ordinary(

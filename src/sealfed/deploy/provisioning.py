@@ -10,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from sealfed import terms
+from sealfed.checkpoints import write_whole
 from sealfed.ckks.key import SecretKey
 from sealfed.ckks.lanes import MOST_SITES
 from sealfed.config import Config
@@ -129,7 +130,4 @@ def _study(config: Config) -> Files:
 def _write(place: Path, card: Card, files: Files) -> None:
     place.mkdir(parents=True, exist_ok=True, mode=0o700)
     for name, content in (files | {kits.CARD: json.dumps(asdict(card), indent=2).encode()}).items():
-        draft = place / f"{name}.part"
-        draft.unlink(missing_ok=True)
-        write_secret(draft, content)
-        draft.replace(place / name)
+        write_whole(place / name, content, private=True)

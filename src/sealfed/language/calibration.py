@@ -28,9 +28,7 @@ def observe(tuner: Any, state: Tensors, examples: Any, rows: int) -> Seen:
     tuner.adapter.load(state)
     network, layers = tuner.network.eval(), tuner.adapter.layers
     owners = {
-        name: network.get_submodule(block[0])
-        if (block := _BLOCK.match(name))
-        else network.base_model
+        name: network.get_submodule(block) if (block := block_of(name)) else network.base_model
         for name in layers
     }
     outputs: dict[Any, list[torch.Tensor]] = {block: [] for block in owners.values()}
@@ -60,6 +58,11 @@ def observe(tuner: Any, state: Tensors, examples: Any, rows: int) -> Seen:
         {name: list(outputs).index(block) for name, block in owners.items()},
         {name: squares[layer].sqrt().numpy() for name, layer in layers.items()},
     )
+
+
+def block_of(layer: str) -> str:
+    """The name of the transformer block that a layer is in, if any."""
+    return block[0] if (block := _BLOCK.match(layer)) else ""
 
 
 def _tokens(states: torch.Tensor) -> torch.Tensor:

@@ -28,8 +28,8 @@ def prepare(
 ) -> tuple[Corpus, Callable[[Schema], Setup]]:
     corpus = Corpus(config, given, seat.name if seat else None)
     settings = config.method
-    ranks = _by_site("rank", settings.ranks or [DEFAULT_RANK], corpus.names, seat)
-    budgets = _by_site("budget", settings.budgets or [settings.hidden_columns], corpus.names, seat)
+    ranks = by_site("rank", settings.ranks or [DEFAULT_RANK], corpus.names, seat)
+    budgets = by_site("budget", settings.budgets or [settings.hidden_columns], corpus.names, seat)
     if config.eval.mmlu and corpus.form.label:
         raise ConfigError("eval.mmlu is for models that write, and this one is a classifier.")
     mmlu = Mmlu(config.eval.mmlu, config.eval.shots) if config.eval.mmlu else None
@@ -44,17 +44,25 @@ def _equip(
     mmlu: Mmlu | None,
     schema: Schema,
 ) -> Setup:
-    tuner = load_tuner(config, corpus.base, schema)
+    tuner, ranks = first_adapter(config, corpus.base, schema, ranks)
+    exam = (
+        partial(mmlu.score, tuner, corpus.encoder) if mmlu and isinstance(tuner, Writer) else None
+    )
+    return Setup(config, tuner, ranks, budgets, exam)
+
+
+def first_adapter(
+    config: Config, base: Base, schema: Schema, ranks: dict[str, int]
+) -> tuple[Writer | Classifier, dict[str, int]]:
+    """A tuner that holds the global adapter which a run starts from, and each site's rank."""
+    tuner = load_tuner(config, base, schema)
     start = tuner.adapter.read()
     # A saved adapter keeps its whole rank, even if no site trains at it.
     saved = parts.rank(start) if config.model.adapter else 0
     if saved and not config.method.ranks:
         ranks = dict.fromkeys(ranks, saved)
     tuner.adapter.load(_as_svd(start, max(saved, *ranks.values()), config.seed))
-    exam = (
-        partial(mmlu.score, tuner, corpus.encoder) if mmlu and isinstance(tuner, Writer) else None
-    )
-    return Setup(config, tuner, ranks, budgets, exam)
+    return tuner, ranks
 
 
 def load_tuner(config: Config, base: Base, schema: Schema) -> Writer | Classifier:
@@ -70,7 +78,7 @@ def load_tuner(config: Config, base: Base, schema: Schema) -> Writer | Classifie
     return (Classifier if schema.labels else Writer)(adapter, base, config, schema)
 
 
-def _by_site(
+def by_site(
     noun: str, setting: list[int] | dict[str, int], names: Collection[str], seat: Seat | None
 ) -> dict[str, int]:
     key = f"method.{noun}s"

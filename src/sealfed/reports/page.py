@@ -17,7 +17,7 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write(path: Path, template: str, **content: Any) -> Path:
+def write(path: Path, template: str, private: bool = False, **content: Any) -> Path:
     page = _TEMPLATES.get_template(template).render(release=version("sealfed"), **content)
-    write_whole(path, page.encode(errors="replace"))
+    write_whole(path, page.encode(errors="replace"), private)
     return path

@@ -1,0 +1,75 @@
+"""An audit's figures in words, for the terminal and the page."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.filesize import decimal
+
+Record = Mapping[str, Any]
+
+CAVEAT = "An attack that fails proves nothing: a better one, or another update, may succeed."
+PRIVATE = "audit.html shows a site's true examples. Guard it as you guard the data."
+
+_MARGIN = 0.1
+_SCORES = {
+    "token_recall": ("Token recall", ".0%"),
+    "token_precision": ("Token precision", ".0%"),
+    "rouge_l": ("ROUGE-L", ".2f"),
+    "similarity": ("Similarity", ".2f"),
+    "best_similarity": ("Best", ".2f"),
+    "examples_recovered": ("Examples recovered", ".0%"),
+}
+
+
+def beats(attack: Record, blind: Record) -> bool:
+    if attack["examples_recovered"] > blind["examples_recovered"]:
+        return True
+    if attack["token_recall"] is None:
+        return bool(attack["similarity"] > blind["similarity"] + _MARGIN)
+    # A few tokens that are nearly all right are a leak too.
+    is_sure = attack["token_precision"] > blind["token_precision"] + 4 * _MARGIN
+    is_sure &= attack["token_precision"] * attack["tokens_named"] >= 5
+    return bool(is_sure or _f1(attack) > _f1(blind) + _MARGIN)
+
+
+def sentence(attacks: Sequence[Record], blind: Record | None, readable: int) -> str:
+    if winners := [attack["name"] for attack in attacks if blind and beats(attack, blind)]:
+        return f"The server could recover training data, by {', '.join(winners)}."
+    outcome = "No attack did better than a blind guess" if attacks else "No attack was scored"
+    if readable:
+        return f"{outcome}, but the server could read {readable:,} values in the uploads."
+    return f"{outcome}, and no upload had a readable value."
+
+
+def scores(audit: Record) -> list[dict[str, str]]:
+    return [
+        {"Attack": each["name"]}
+        | {
+            title: f"{each[key]:{form}}"
+            for key, (title, form) in _SCORES.items()
+            if each.get(key) is not None
+        }
+        for each in filter(None, [*audit["attacks"], audit["blind_guess"]])
+    ]
+
+
+def inventory(audit: Record) -> list[dict[str, str]]:
+    kinds = defaultdict(list)
+    for seen in audit["inventory"]:
+        kinds[seen["direction"], seen["kind"], seen["scheme"] or ""].append(seen)
+    return [
+        {
+            "Messages": f"{way}: {kind}" + f", {scheme}" * bool(scheme),
+            "Count": f"{len(group):,}",
+            "Bytes": decimal(sum(seen["bytes"] for seen in group)),
+            "Readable values": f"{sum(seen['readable_values'] for seen in group):,}",
+            "Readable fields": ", ".join(sorted({key for seen in group for key in seen["fields"]})),
+        }
+        for (way, kind, scheme), group in sorted(kinds.items(), reverse=True)
+    ]
+
+
+def _f1(scores: Record) -> float:
+    recall, precision = scores["token_recall"], scores["token_precision"]
+    return float(2 * recall * precision / (recall + precision or 1))
