@@ -1,6 +1,6 @@
 """Real federations on loopback with TLS, beside Flower's SecAgg+. Training is a random change.
 
-python benchmarks/deployment.py [overhead] [large] [secagg] [upload]
+python benchmarks/deployment.py [overhead] [middling] [large] [secagg] [upload]
 """
 
 import json
@@ -85,6 +85,12 @@ def overhead():
         print(
             f"A round with nothing to send, four sites, {protection}: {seconds:.2f} s", flush=True
         )
+
+
+def middling():
+    for protection in ("ckks", "none"):
+        seconds = federation(3_000_000, 4, protection, 3)[0]
+        print(f"A round of 3,000,000 values, four sites, {protection}: {seconds:.2f} s", flush=True)
 
 
 def large():

@@ -69,7 +69,11 @@ def test_dager_reads_the_sentences_when_no_column_is_hidden(tmp_path, models, ki
 def test_hidden_columns_stop_only_the_attack_that_does_not_adapt(tmp_path, models):
     _, attacks = audited(tmp_path, models["llama"], rounds=3, number=3, hidden_columns=6)
     assert attacks["dager"]["token_recall"] == 0
-    assert tokens(attacks["dager-adapted"]) == (1, 1)
+    assert attacks["dager-adapted"]["token_recall"] == 1
+    # By now the global adapter gives away the other site's tokens too.
+    assert attacks["dager-adapted"]["tokens_named"] <= len(
+        set("".join(map("".join, TEXTS.values())))
+    )
 
 
 @pytest.mark.parametrize(

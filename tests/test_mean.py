@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import sealfed
 from sealfed import Layout, PrecisionError, UpdateError, add, wire
 from sealfed.ckks import lanes, seal
+from sealfed.ckks.spread import SpreadCipher
 
 SHAPES = {
     "normal": lambda random, size: random.standard_normal(size),
@@ -266,3 +267,15 @@ def test_values_that_the_layout_was_not_made_for_are_refused(key):
 def test_bad_updates_are_named(second, weight, message):
     with pytest.raises(UpdateError, match=message):
         Layout.fit([{"w": [1.0, 1.0]}, second], [1, weight])
+
+
+def test_blocks_that_other_processes_encrypt_and_decrypt_give_the_same_mean(key, monkeypatch):
+    updates = [{"w": np.random.default_rng(n).normal(size=500_000)} for n in range(2)]
+    layout, uploads = encrypt_all(key, updates, [1, 2])
+    alone, used = key.decrypt(sealfed.add(uploads), layout)["w"], []
+    monkeypatch.setattr(SpreadCipher, "_workers", lambda self, blocks: used.append(blocks) or 2)
+    _, uploads = encrypt_all(key, updates, [1, 2], layout)
+    assert np.array_equal(key.decrypt(sealfed.add(uploads), layout)["w"], alone)
+    assert used == [21] * 3
+    with pytest.raises(sealfed.UpdateError, match="the layout allows"):
+        key.encrypt(updates[0], layout, weight=100)

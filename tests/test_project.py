@@ -1,13 +1,18 @@
 """Promises about the code as a whole, and the docs' examples."""
 
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer.main
+from typer.testing import CliRunner
 
 from sealfed import Config
+from sealfed.cli import app
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {path: path.read_text() for path in (ROOT / "src").rglob("*.py")}
@@ -55,6 +60,23 @@ def test_a_pages_links_lead_somewhere_and_its_examples_run(page, tmp_path, monke
         else:
             Path("study.toml").write_text(code)
             Config.load("study.toml")
+
+
+def commands(page):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", page.read_text(encoding="utf-8"))
+    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("sealfed ")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_are_valid(page, tmp_path, monkeypatch):
+    """They are run too, unless they need a download, a user's data or several terminals."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    for name, *words in commands(page):
+        assert typer.main.get_command(app).commands[name].make_context(name, list(words)).params
+        if page.stem in ("audit", "compare", "privacy"):
+            assert CliRunner().invoke(app, [name, *words], catch_exceptions=False).exit_code == 0
 
 
 def test_the_reference_lists_every_setting():

@@ -156,7 +156,8 @@ def sweep(
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or sweep.")]) -> None:
     """Write a finished run's or a sweep's report.html again."""
-    from sealfed.reports import of_run, of_sweep
+    from sealfed.reports import of_run
+    from sealfed.sweeps import report as of_sweep
     from sealfed.sweeps.comparison import RECORD
 
     with _plain_errors():

@@ -10,25 +10,25 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
 
+import loky
+
 T = TypeVar("T")
 
 _IDLE_SECONDS = 600
+_MOST_WORKERS = 8  # One process feeds them, and cannot keep more busy.
 
 
 def count() -> int:
     """Within the limits of a container and of OMP_NUM_THREADS. A worker has one."""
     if multiprocessing.parent_process():
         return 1
-    import loky
-
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(int(loky.cpu_count()), int(limit) if limit.isdigit() else 2**20))
 
 
 def mapped(work: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
     """Like `map`. The processes stay for later calls, and only a few items are ever in flight."""
-    import loky
-
+    workers = min(workers, _MOST_WORKERS)
     pool = loky.get_reusable_executor(
         workers, timeout=_IDLE_SECONDS, initializer=end_with_parent, env={"OMP_NUM_THREADS": "1"}
     )

@@ -45,8 +45,7 @@ class Crew:
         if workers is None:
             yield 1
             return
-        if _can_fork() and not self._home.study.config.eval.error:
-            self._workers = workers
+        self._workers = workers
         self._patience = 0 if self._home.study.config.train.workers else _WORTH_A_FORK
         torch.set_num_threads(1)
         try:
@@ -77,17 +76,19 @@ class Crew:
         config, sites = study.config, len(study.sites)
         if study.trainer.device.type != "cpu":
             return None
+        # Measuring the error takes every site's values in one process.
+        most = sites if _can_fork() and not config.eval.error else 1
         if config.train.workers:
-            return min(config.train.workers, sites)
+            return min(config.train.workers, most)
         size = sum(parameter.numel() for parameter in study.trainer.model.parameters())
-        keeps_all_busy = config.fraction * sites >= cores and size < _TOO_LARGE_FOR_WORKERS
+        keeps_all_busy = config.fraction * most >= cores and size < _TOO_LARGE_FOR_WORKERS
         if not keeps_all_busy and size > _TOO_SMALL_FOR_THREADS:
             return None
         # A user's code may count on its side effects, which a fork would lose.
         names = config.model.name or "", config.method.name
         if self._home.draft.from_python or any(map(plugin_parts, names)):
             return None
-        return min(cores, sites)
+        return min(cores, most)
 
     def _delegate(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         if not self._processes:

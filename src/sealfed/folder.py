@@ -18,7 +18,15 @@ SPENDING, REPORT = "privacy.jsonl", "report.html"
 AUDIT, AUDIT_PAGE = "audit.json", "audit.html"
 
 _MADE_FROM_THE_RUN = ("summary.json", REPORT, AUDIT, AUDIT_PAGE)
-_OUTPUTS = (*_MADE_FROM_THE_RUN, "config.toml", "global", "sites", "transcript", "checkpoint")
+_OUTPUTS = (
+    *_MADE_FROM_THE_RUN,
+    SPENDING,
+    "config.toml",
+    "global",
+    "sites",
+    "transcript",
+    "checkpoint",
+)
 _LONGEST_NAME = 200
 _FROM_PYTHON = "# Given from Python, in place of the settings: "
 
@@ -52,8 +60,7 @@ class RunFolder:
             )
         # Privacy that a run has spent stays spent, even if it left no checkpoint.
         self.keeps_spending = resume
-        if not resume and (path / SPENDING).exists():
-            self._old.append(path / SPENDING)
+        self._old = [place for place in self._old if not (resume and place.name == SPENDING)]
 
     def begin(
         self, config: Config, sites: Collection[str], from_python: Collection[str] = ()

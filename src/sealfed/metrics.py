@@ -40,16 +40,8 @@ def class_scores(sums: Mapping[str, Any]) -> Scores:
         balanced = np.mean(found[actual > 0] / actual[actual > 0]) if actual.any() else None
         scores |= {"balanced_accuracy": balanced and float(balanced), "auc": None, "matthews": None}
     if "confusion" in sums and actual.any():
-        from sklearn.metrics import matthews_corrcoef, roc_auc_score
-
-        cells = np.rint(sums["confusion"])
-        pairs = np.divmod(np.arange(len(cells)), len(actual))
-        scores["matthews"] = float(matthews_corrcoef(*pairs, sample_weight=cells))
-        areas = [
-            roc_auc_score(*np.indices(curve.shape).reshape(2, -1), sample_weight=curve.reshape(-1))
-            for curve in np.rint(sums["curves"])
-            if curve.any(1).all()
-        ]
+        scores["matthews"] = _matthews(np.rint(sums["confusion"]).reshape(len(actual), -1))
+        areas = [_area(*curve) for curve in np.rint(sums["curves"]) if curve.any(1).all()]
         scores["auc"] = float(np.mean(areas)) if areas else None
     return scores
 
@@ -86,3 +78,15 @@ def _curves(logits: torch.Tensor, labels: torch.Tensor) -> Any:
 
 def _counted(values: torch.Tensor, size: int) -> Any:
     return np.bincount(values.numpy(), minlength=size)
+
+
+# scikit-learn has these two for rows, but given counts it takes longer than a site's training.
+def _area(others: Any, own: Any) -> float:
+    """The chance that a row of the class outranks another, with ties counted as half."""
+    return float(own @ (others.cumsum() - others / 2) / (own.sum() * others.sum()))
+
+
+def _matthews(confusion: Any) -> float:
+    count, actual, guessed = confusion.sum(), confusion.sum(1), confusion.sum(0)
+    spread = (count**2 - actual @ actual) * (count**2 - guessed @ guessed)
+    return float((confusion.trace() * count - actual @ guessed) / spread**0.5) if spread else 0.0

@@ -18,9 +18,10 @@ from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, DataError, explain
 from sealfed.methods.base import Method
 from sealfed.names import TEXT_MODELS
-from sealfed.state import State, Tensors
+from sealfed.setups import Seat, Setup
+from sealfed.state import State
 from sealfed.supervised import Loss, Supervised
-from sealfed.training import Scores, Trainer
+from sealfed.training import Trainer
 
 _TEXT_TRAINING = {"optimizer": "adamw", "lr": 0.003}  # An LSTM learns next to nothing by SGD.
 
@@ -38,23 +39,6 @@ class Holdings(Protocol):
     def described(self, schema: Schema) -> Schema: ...
 
     def examples(self, schema: Schema) -> dict[str, SiteData]: ...
-
-
-@dataclass(frozen=True)
-class Seat:
-    """Who a deployed site is. All the rows that it reads are its own."""
-
-    name: str
-    everyone: list[str]
-
-
-@dataclass(frozen=True)
-class Setup:
-    config: Config
-    trainer: Trainer
-    ranks: dict[str, int] = field(default_factory=dict)  # Of each site's adapter.
-    budgets: dict[str, int] = field(default_factory=dict)  # Of columns that each site hides.
-    exam: Callable[[Tensors], Scores] | None = None  # Scores a model on public data.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from sealfed.config import Config
 from sealfed.language import parts
 from sealfed.lowrank import A, B, Factors, Matrix
 from sealfed.methods.base import Learner
+from sealfed.names import ADAPTER_METHODS
 from sealfed.protection.base import Share
 from sealfed.state import Tensors
 
@@ -177,7 +178,7 @@ def _sums(target: Target, start: Tensors) -> View:
         if name in uploads[0]
     ):
         return View({}, start, fits=False)
-    for number in range(1, target.round):
+    for number in range(1, target.round) if target.config.method.name in ADAPTER_METHODS else ():
         start = _replayed(target, number, start)
     leaks = {}
     for name in target.layers:
@@ -222,7 +223,7 @@ def _replayed(target: Target, number: int, shared: Tensors) -> Tensors:
     try:
         while steps and isinstance(request := steps.send(answer), Share):
             answer = request.from_changes(_like(request.values, next(totals)))
-    except StopIteration:
+    except (KeyError, StopIteration):  # The round's end, or the sums of a method from Python.
         pass
     return ghost.shared
 

@@ -70,6 +70,8 @@ class Transcript:
 
     def pick(self, number: int | None, site: str | None, usual: int) -> tuple[int, str]:
         rounds = {n: sites for n, sites in self.updates().items() if site in (None, *sites)}
+        if not rounds and site is None and number is None:
+            return 1, self.messages[0].site  # Nothing was shared, and there is still an inventory.
         if not rounds or (number is not None and number not in rounds):
             whose, when = (
                 f' from "{site}"' * bool(site),

@@ -31,7 +31,9 @@ class Truth:
 def of_update(
     folder: Path, config: Config, sites: Mapping[str, Any] | None, number: int, site: str
 ) -> Truth:
-    card = read_json(next(folder.glob(f"sites/*/{CARD}"), folder / "global" / CARD))
+    if (file := next(folder.glob(f"sites/*/{CARD}"), None)) is None:
+        raise DataError(f"{folder} has no site's model, so it is not a finished simulation.")
+    card = read_json(file)
     holdings, schema = holdings_of(config, sites), Schema.parse(card)
     data = holdings.examples(schema)
     trained = (read_json(folder / "summary.json").get("data") or {}).get("train")

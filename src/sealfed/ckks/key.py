@@ -13,6 +13,7 @@ from sealfed.arrays import Floats, Update
 from sealfed.ckks import codec, lanes, seal
 from sealfed.ckks.adder import SCHEME
 from sealfed.ckks.layout import MOST_DIGITS, TOLERATED_ERROR, Layout
+from sealfed.ckks.spread import SpreadCipher
 from sealfed.errors import MessageError, PrecisionError
 
 
@@ -21,7 +22,7 @@ class SecretKey:
 
     def __init__(self, seal_key: bytes, secret: bytes) -> None:
         self._seal_key, self._secret = seal_key, secret
-        self._cipher = seal.Cipher(seal_key)
+        self._cipher = SpreadCipher(seal_key)
         self.id = self.derive("id")[:8].hex()
 
     def __repr__(self) -> str:
@@ -108,7 +109,8 @@ class SecretKey:
     def _upload(
         self, runs: Iterable[Floats], count: int, context: str, topic: str, sites: int
     ) -> bytes:
-        parts = self._cipher.encrypt(lanes.to_blocks(runs, count, context), lanes.scale(sites))
+        blocks = lanes.to_blocks(runs, count, context)
+        parts = self._cipher.encrypt(blocks, lanes.block_count(count), lanes.scale(sites))
         return sums.pack_upload(SCHEME, self.id, topic, parts, least=min(sites, 2))
 
     def _lanes(self, total: wire.Message, context: str) -> Iterator[Floats]:

@@ -22,8 +22,9 @@ from sealfed.ledger import Ledger
 from sealfed.protection import leader
 from sealfed.protection.base import Tally
 from sealfed.result import Result
+from sealfed.setups import Seat
 from sealfed.state import State
-from sealfed.study import Seat, prepare
+from sealfed.study import prepare
 
 log = logging.getLogger(__name__)
 

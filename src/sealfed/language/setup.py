@@ -17,8 +17,8 @@ from sealfed.language.pretrained import Base
 from sealfed.language.sites import Corpus
 from sealfed.language.writer import Writer
 from sealfed.names import suggestion
+from sealfed.setups import Seat, Setup
 from sealfed.state import Tensors
-from sealfed.study import Seat, Setup
 
 DEFAULT_RANK = 8
 

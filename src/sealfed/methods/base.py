@@ -84,9 +84,12 @@ class Learner:
         buffers = [name for name in self.trainer.weights.buffers if name in values]
         origin = {name: self.shared[name] for name in values.keys() - buffers}
         mean: Tensors = yield share(values, self.examples, origin=origin, precise=buffers)
-        # Only ckks-classic has noise that can take a variance of 0 below it.
-        variances = [name for name in buffers if name.endswith("running_var")]
-        return self.shared | mean | {name: torch.relu(mean[name]) for name in variances}
+        return self.shared | with_true_variances(mean)
+
+
+def with_true_variances(mean: Tensors) -> Tensors:
+    """Only ckks-classic has noise that can take a variance of 0 below it."""
+    return {name: t.relu() if name.endswith("running_var") else t for name, t in mean.items()}
 
 
 Steps = Callable[[Learner], Round | None]

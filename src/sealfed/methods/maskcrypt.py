@@ -9,7 +9,7 @@ import math
 import torch
 
 from sealfed.language import parts
-from sealfed.methods.base import Learner, Method, Round
+from sealfed.methods.base import Learner, Method, Round, with_true_variances
 from sealfed.methods.lora import keep_own_cut
 from sealfed.protection.base import Reveal, share
 from sealfed.state import Tensors
@@ -47,7 +47,7 @@ def maskcrypt(site: Learner) -> Round:
     whole = exposed.masked_scatter(mask, mean.pop("masked"))
     runs = whole.split([tensor.numel() for tensor in shapes.values()])
     new = {name: run.view_as(old[name]) for name, run in zip(shapes, runs, strict=True)}
-    site.shared = new | mean | {_EXPOSED: exposed}
+    site.shared = new | with_true_variances(mean) | {_EXPOSED: exposed}
     site.figures = {"nominal_ratio": settings.hidden_share, "actual_ratio": count / len(now)}
     _keep_own(site)
 

@@ -15,9 +15,10 @@ from sealfed.data.examples import Examples
 from sealfed.data.schema import Schema
 from sealfed.protection import plain
 from sealfed.protection.base import Exchange, Line, Protection, Share
+from sealfed.setups import Setup
 from sealfed.simulate import Simulation
 from sealfed.state import Tensors
-from sealfed.study import Draft, Setup
+from sealfed.study import Draft
 from sealfed.training import Course, Sums, Trainer
 
 _ENOUGH_SITES = 8  # With one of each rank, these stand for all the others.

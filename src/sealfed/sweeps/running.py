@@ -17,8 +17,7 @@ from sealfed.checkpoints import write_whole
 from sealfed.config import Config
 from sealfed.errors import ConfigError, explain
 from sealfed.folder import FORMAT, REPORT, read_json, write_json
-from sealfed.reports import of_sweep
-from sealfed.sweeps import grid
+from sealfed.sweeps import grid, report
 from sealfed.sweeps.comparison import RECORD, setting_name
 from sealfed.sweeps.grid import Cell, Grid
 
@@ -53,7 +52,7 @@ def sweep(
             _save(folder, Path(config).stem, plan, list(rows.values()))
             name, verdict = setting_name(cell.values), f"failed. {error}" if error else "done."
             log.info("%d/%d %s, seed %d: %s", number, len(waiting), name, cell.seed, verdict)
-    of_sweep.write(folder)
+    report.write(folder)
     return list(rows.values())
 
 
