@@ -18,7 +18,7 @@ from test_lora import METHODS, Federation
 from typer.testing import CliRunner
 
 import sealfed
-from sealfed import ConfigError, prediction
+from sealfed import ConfigError, spreadsheet
 from sealfed.cli import app
 
 RELOAD = """
@@ -156,7 +156,7 @@ def test_a_classifier_trains_its_head_and_exports_it(tmp_path, kind, method):
 
 def test_written_text_is_no_formula_in_a_spreadsheet():
     texts = ["=1+1", " @x", "-1", "- a", "a,\n=b", ""]
-    written = prediction.to_csv(pd.DataFrame({"prediction": texts, "p": -0.5}))
+    written = spreadsheet.to_csv(pd.DataFrame({"prediction": texts, "p": -0.5}))
     expected = ["'=1+1", "' @x", "-1", "'- a", "a,\n=b", ""]
     assert list(csv.reader(io.StringIO(written)))[1:] == [[text, "-0.5"] for text in expected]
 

@@ -118,6 +118,7 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_a_valid_one():
     left = {path.name for path in Path("out").iterdir()}
     assert left == {
         "checkpoint",
+        "report.html",
         "config.toml",
         "notes.txt",
         "rounds.jsonl",

@@ -103,3 +103,11 @@ def test_a_run_with_no_checkpoint_is_not_cleared():
     with pytest.raises(ConfigError, match="no checkpoint"):
         sealfed.run(config(), sites=blobs(), out=FIXTURES / "v1/run", resume=True)
     assert Path(FIXTURES / "v1/run/summary.json").exists()
+
+
+def test_a_setting_that_a_stored_run_never_had_must_stay_at_its_default():
+    stored = sealfed.terms.of_run(sealfed.Config())
+    del stored["privacy.noise"]
+    for privacy, differs in (({}, False), ({"noise": 1.0}, True)):
+        own = sealfed.terms.known_to(stored, sealfed.terms.of_run(sealfed.Config(privacy=privacy)))
+        assert bool(sealfed.terms.differences(own, stored, "in the run")) == differs

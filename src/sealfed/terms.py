@@ -82,7 +82,7 @@ def known_to(stored: Mapping[str, Any], terms: Terms) -> Terms:
     return {
         key: value
         for key, value in terms.items()
-        if key in stored or key not in defaults or value != defaults[key]
+        if key in stored or " " in key or value != defaults.get(key, value)
     }
 
 

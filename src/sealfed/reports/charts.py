@@ -1,6 +1,7 @@
 """Matplotlib figures in the pages' style, as inline SVG."""
 
 import io
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ COLOURS = [
     "#333b47",
 ]
 
+_DRAWING = threading.Lock()  # Matplotlib's style is one for the whole process.
 _WIDTH = 10.0
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -66,7 +68,7 @@ class Chart:
 @contextmanager
 def chart(panels: int = 1, height: float = 3.0) -> Iterator[Chart]:
     # Glyphs are drawn by the reader's browser, so those that Matplotlib's font lacks do no harm.
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+    with _DRAWING, matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         figure = Figure((_WIDTH, height), layout="constrained")
         made = Chart(figure, figure.subplots(1, panels, squeeze=False)[0])
         yield made
