@@ -75,8 +75,9 @@ def padded(values: Floats, multiple: int) -> Floats:
 
 def to_wide(numbers: Sequence[float]) -> Floats:
     """Fixed-point numbers, rounded up, that span float32's range times any weight."""
+    distinct, places = np.unique(np.asarray(numbers, np.float64), return_inverse=True)
     limbs = []
-    for number in numbers:
+    for number in distinct.tolist():
         if not abs(number) < LARGEST_WIDE:
             raise UpdateError(f"{number} cannot be summed: the limit is {LARGEST_WIDE:.3g}.")
         rest = math.ceil(math.ldexp(number, _FRACTION_BITS))
@@ -84,12 +85,13 @@ def to_wide(numbers: Sequence[float]) -> Floats:
             rest, limb = divmod(rest, 1 << _LIMB_BITS)
             limbs.append(limb)
         limbs.append(rest)
-    return np.array(limbs, np.float64)
+    return np.array(limbs, np.float64).reshape(-1, LIMBS)[places].reshape(-1)
 
 
 def from_wide(lanes: Floats) -> list[float]:
     return [
-        sum(limb << (_LIMB_BITS * place) for place, limb in enumerate(limbs)) * SMALLEST_WIDE
+        sum(limb << (_LIMB_BITS * place) for place, limb in enumerate(limbs) if limb)
+        * SMALLEST_WIDE
         for limbs in lanes.astype(np.int64).reshape(-1, LIMBS).tolist()
     ]
 
