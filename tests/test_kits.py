@@ -24,6 +24,7 @@ from sealfed.deploy import certificates, fleet, member
 from sealfed.deploy.kits import Kit
 from sealfed.deploy.node import Node
 from sealfed.deploy.post import CHUNK, Post
+from sealfed.names import SELECTIVE_METHODS
 
 QUICK = {"rounds": 2, "deploy": {"return_wait": 0, "silence": 2, "start_wait": 60}}
 
@@ -221,12 +222,13 @@ def test_a_new_study_needs_no_new_keys_and_a_site_has_its_own_columns(study):
     assert len(sealfed.predict("out/west", "data/west.csv", site="west")) == len(table)
 
 
-def test_cka_lora_takes_its_steps_at_a_real_server(llama):
+@pytest.mark.parametrize("method", SELECTIVE_METHODS)
+def test_a_selective_method_takes_its_steps_at_a_real_server(llama, method):
     import tiny
 
     for site, (rows, _) in tiny.colour_sites().items():
         pd.DataFrame(rows).to_csv(f"data/{site}.csv", index=False)
-    sealfed.provision(tiny.settings(llama, "cka-lora", rounds=1), SITES, free_address(), "kits2")
+    sealfed.provision(tiny.settings(llama, method, rounds=1), SITES, free_address(), "kits2")
     shutil.rmtree("kits")
     Path("kits2").rename("kits")
     # transformers loads one model at a time.
@@ -241,6 +243,14 @@ def test_cka_lora_takes_its_steps_at_a_real_server(llama):
     assert ended["server"].result()["bytes_up_split"]["clear"] > 0
     summary = ended["north"].result().summary
     assert summary["global"]["loss"] < summary["base"]["loss"]
+
+
+def test_a_deployed_site_keeps_its_own_account_of_privacy():
+    ended = federate({"west": ["privacy.epsilon=4.0"]}, ["privacy.epsilon=4.0"])
+    spent = ended["north"].result().summary["privacy"]
+    assert spent["sites"] == {"north": pytest.approx(4, rel=0.01)}
+    assert "privacy" not in ended["server"].result()
+    assert "What the server could read" in Path("out/server/report.html").read_text("utf-8")
 
 
 def test_check_needs_no_server_and_writes_nothing():

@@ -34,8 +34,20 @@ Overwrite = Annotated[
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the folder's last whole round.")]
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"sealfed {version('sealfed')}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the release and exit.")
+    ] = False,
+) -> None:
     """Federated learning in which the server adds up updates that it cannot read."""
 
 
