@@ -74,6 +74,13 @@ def _for_each_site(noun: str, value: object) -> object:
     )
 
 
+def _valid_seeds(value: object) -> object:
+    each, least = (value, 0) if isinstance(value, list) else ([value], 1)
+    if each and all(type(seed) is int and seed >= least for seed in each):
+        return value
+    raise ValueError(f"{value!r} is not a number of seeds, or a list of them.")
+
+
 def _path_as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
 
@@ -269,7 +276,7 @@ class PrivacyConfig(_Section):
 
 
 class SweepConfig(_Section):
-    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | PositiveInt | None = None
+    seeds: Annotated[list[int] | int, BeforeValidator(_valid_seeds)] = 1
     baseline: bool = True
     tolerance: float = Field(default=0.01, ge=0, lt=1)
     vary: dict[str, Any] = {}

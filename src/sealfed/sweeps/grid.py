@@ -50,7 +50,7 @@ def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int
     sweep = Config(sweep=base.pop("sweep", {})).sweep
     given = {key: _axis(key, _listed(text), Path()) for key, text in map(settings.split, vary)}
     cases = list(_cases(sweep, given, path.parent))
-    wanted = seeds or sweep.seeds or 1
+    wanted = seeds or sweep.seeds
     runs = sum(math.prod(map(len, axes.values())) for _, _, axes in cases)
     if runs * (len(wanted) if isinstance(wanted, list) else wanted) > MOST_RUNS:
         raise ConfigError(f"The sweep has more than {MOST_RUNS:,} runs. Vary fewer values.")
