@@ -1,4 +1,4 @@
-"""Matrices held as two thin factors, and their truncated SVD. No product is ever formed.
+"""Matrices held as two thin factors, and their truncated SVD without forming the product.
 
 Sites on different linear-algebra libraries must get the same bases. Libraries are free to choose
 signs, the order of ties and null directions, so everything here is done in float64 on a matrix
@@ -92,6 +92,12 @@ def truncated(matrix: Factors, rank: int, seed: int) -> Factors:
     """The exact truncated SVD."""
     q = basis(matrix.b, seed)
     return from_projection(q, (matrix.T @ q).T, rank, seed)
+
+
+def dense(matrix: Factors, rank: int, seed: int) -> Factors:
+    """The slow way, for comparison. Without the noise, LAPACK can fail on so low a rank."""
+    u, s, vt = np.linalg.svd(_untied(matrix.b @ matrix.a, seed), full_matrices=False)
+    return Factors(u * s, vt).cut(rank)
 
 
 def randomised(matrix: Factors, rank: int, iterations: int, seed: int) -> Factors:

@@ -39,8 +39,7 @@ def svd_of_mean(
     if settings.name == "she-lora":
         return lowrank.truncated(mean, rank, seed)
     if not settings.rsvd:
-        u, s, vt = np.linalg.svd(mean.b @ mean.a, full_matrices=False)
-        return Factors(u * s, vt).cut(rank)
+        return lowrank.dense(mean, rank, seed)
     iterations = settings.power_iterations
     iterations = _POWER_ITERATIONS if iterations is None else iterations
     return lowrank.randomised(mean, rank, iterations, seed)

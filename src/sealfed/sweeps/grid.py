@@ -151,7 +151,7 @@ def _cell(point: dict[str, Any], written: Mapping[str, Any], keys: list[str], st
         if (parts := plugin_parts(name or ""))
     ]
     # Only what differs from the defaults, so that a release with new settings repeats no run.
-    identity = config.model_dump(exclude_defaults=True), config.train.lr, config.train.optimizer
+    identity = config.model_dump(exclude_defaults=True), config.train.model_dump(exclude_unset=True)
     name = terms.digest([identity, [stamp(file) for file in files if file]])
     return Cell(values, config.seed, config, name=name)
 

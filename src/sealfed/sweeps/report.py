@@ -83,14 +83,16 @@ def _overview(sweep: Comparison) -> Markup | None:
 
 
 def _axes(sweep: Comparison) -> list[str]:
-    """Keys with numbers for values. With none of those, the last key that was varied."""
+    """The keys with numbers for values, and the last other one unless the charts go by job."""
     axes = [key for key in sweep.axes if key in sweep.keys]
     numeric = [
         key
         for key in axes
         if all(type(s.values[key]) in (int, float, type(None)) for s in sweep.settings)
     ]
-    return numeric or [key for key in axes if key != "protection.name"][-1:]
+    others = [key for key in axes if key not in numeric and not key.startswith("protection.")]
+    by_job = any(key.startswith("protection.") for key in numeric)
+    return numeric if by_job else others[-1:] + numeric
 
 
 def _against(sweep: Comparison, key: str) -> Iterator[Captioned]:
