@@ -102,7 +102,12 @@ def crowd(sites):
 
 def apart(work, count):
     """What this machine gains from a second core when nothing is shared."""
-    processes = [multiprocessing.get_context("fork").Process(target=work) for _ in range(count)]
+
+    def alone():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        work()
+
+    processes = [multiprocessing.get_context("fork").Process(target=alone) for _ in range(count)]
     for action in ("start", "join"):
         for process in processes:
             getattr(process, action)()
@@ -117,8 +122,7 @@ def padding(values):
     return 1 - used / ((layout.ciphertexts + 2) * lanes.PER_BLOCK)
 
 
-def main():
-    print("| Seconds of | First | Second | Ratio |\n|---|--:|--:|--:|")
+def on_one_core():
     with one_core():
         paper = Stock(8192, [28, 26, 28], 26, server_weighs=True)
         show(
@@ -131,8 +135,10 @@ def main():
         many, few = fastest(crowd(500), crowd(50), turns=1)
         show("A site's share: of 500, of 50", many / 500, few / 50)
 
+
+def on_two_cores():
     work = femnist("ckks", 1)
-    one, two, both = fastest(work, femnist("ckks", 2), partial(apart, work, 2))
+    one, two, both = fastest(work, femnist("ckks", 2), partial(apart, work, 2), turns=1)
     show("FEMNIST, encrypted: one worker, two", one, two)
     show("The machine's limit: two such runs in turn, side by side", 2 * one, both)
     large = a_round(Tuned(), 10_000_000)
@@ -145,4 +151,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    print("| Seconds of | First | Second | Ratio |\n|---|--:|--:|--:|")
+    for part in sys.argv[1:] or ["on_one_core", "on_two_cores"]:
+        globals()[part]()
