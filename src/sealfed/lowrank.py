@@ -37,13 +37,13 @@ class Factors:
         return Factors(self.a.T, self.b.T)
 
     def __matmul__(self, thin: Matrix) -> Floats:
-        return _wide(self.b) @ (_wide(self.a) @ _wide(thin))
+        return wide(self.b) @ (wide(self.a) @ wide(thin))
 
     def cut(self, rank: int) -> "Factors":
         return Factors(self.b[:, :rank], self.a[:rank])
 
     def columns(self, chosen: NDArray[Any]) -> Floats:
-        return _wide(self.b) @ _wide(self.a[:, chosen])
+        return wide(self.b) @ wide(self.a[:, chosen])
 
 
 def by_module(arrays: Mapping[str, Matrix]) -> dict[str, Factors]:
@@ -102,7 +102,7 @@ def dense(matrix: Factors, rank: int, seed: int) -> Factors:
 
 def randomised(matrix: Factors, rank: int, iterations: int, seed: int) -> Factors:
     """Randomised SVD (Halko, Martinsson and Tropp 2011). Oversample by asking for more rank."""
-    matrix = Factors(_wide(matrix.b), _wide(matrix.a))
+    matrix = Factors(wide(matrix.b), wide(matrix.a))
     sketch = matrix @ noise(seed + 2, matrix.a.shape[1], rank)
     for _ in range(iterations):
         sketch = matrix @ _evened(matrix.T @ _evened(sketch))
@@ -119,8 +119,8 @@ def _evened(columns: Floats) -> Floats:
 
 def _untied(matrix: Matrix, seed: int) -> Floats:
     size = _TIE_BREAKER * float(np.abs(matrix).max(initial=0)) or 1.0
-    return _wide(matrix) + size * noise(seed, *matrix.shape)
+    return wide(matrix) + size * noise(seed, *matrix.shape)
 
 
-def _wide(matrix: Matrix) -> Floats:
+def wide(matrix: Matrix) -> Floats:
     return np.asarray(matrix, np.float64)

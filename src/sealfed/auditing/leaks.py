@@ -20,7 +20,7 @@ from sealfed.auditing.transcript import Transcript
 from sealfed.clock import Clock
 from sealfed.config import Config
 from sealfed.language import parts
-from sealfed.lowrank import A, B, Factors, Matrix
+from sealfed.lowrank import A, B, Factors, Matrix, wide
 from sealfed.methods.base import Learner
 from sealfed.names import ADAPTER_METHODS
 from sealfed.protection.base import Share
@@ -102,7 +102,7 @@ def _columns(target: Target, start: Tensors) -> View:
         sent = [lowrank.by_module(upload) for each in uploads for upload in each]
         mean = lowrank.by_module(transcript.totals(number, "svd")[-1])
         for name, old in known.items():
-            own, width = _wide(sent[0][name].a[: old.rank]), old.adapter.a.shape[1]
+            own, width = wide(sent[0][name].a[: old.rank]), old.adapter.a.shape[1]
             places = old.places(own)
             if number == 1:
                 fits &= bool(
@@ -110,7 +110,7 @@ def _columns(target: Target, start: Tensors) -> View:
                 )
             if number == target.round:
                 rows = _spread(own, places, width)
-                leaks[name] = Leak(rows, _wide(old.span), _filled(rows) & _filled(old.span))
+                leaks[name] = Leak(rows, wide(old.span), _filled(rows) & _filled(old.span))
                 continue
             # Where even one site hid a column, the server's mean is not the whole of it.
             by_all = np.array([each[name].a.any(0) for each in sent]).all(0)
@@ -132,10 +132,10 @@ class _Global:
     rank: int  # The number of those. In the rest B is 0, so training does not move them.
 
     def places(self, sent: Floats) -> NDArray[np.intp]:
-        vague, span = ~_filled(self.span), _wide(self.span)
-        places = kept_columns(sent, _wide(self.adapter.a[: len(sent)]), vague)
+        vague, span = ~_filled(self.span), wide(self.span)
+        places = kept_columns(sent, wide(self.adapter.a[: len(sent)]), vague)
         for _ in range(_REFINEMENTS):
-            sure = ~vague[places] & sent.any(0)
+            sure = ~vague[places] & _filled(sent)
             mixing = np.linalg.lstsq(span[:, places[sure]].T, sent[:, sure].T)[0].T
             places = kept_columns(sent, mixing @ span, vague)
         return places
@@ -165,7 +165,7 @@ def _values(target: Target, start: Tensors) -> View:
     leaks = {}
     for name in target.layers:
         before, after, gaps = (each[name + A][: target.rank] for each in (old, new, unknown))
-        leaks[name] = Leak(_wide(after), _wide(before), ~_filled(gaps))
+        leaks[name] = Leak(wide(after), wide(before), ~_filled(gaps))
     return View(leaks, parts.cut({n: torch.tensor(a) for n, a in old.items()}, target.rank))
 
 
@@ -182,16 +182,16 @@ def _sums(target: Target, start: Tensors) -> View:
         start = _replayed(target, number, start)
     leaks = {}
     for name in target.layers:
-        a = _wide(start[name + A].numpy())
+        a = wide(start[name + A].numpy())
         known = np.ones(a.shape[1], bool)
         if name + A in uploads[0]:
-            leaks[name] = Leak(_wide(uploads[0][name + A]), a, known)
+            leaks[name] = Leak(wide(uploads[0][name + A]), a, known)
         elif name + B in uploads[0]:
             # With A frozen, B's change mixes the inputs as A sees them.
             rows, seen = uploads[0][name + B][:, : target.rank], a[: target.rank]
             leaks[name] = Leak(rows @ seen, scipy.linalg.null_space(seen).T, known)
         elif len(uploads) > 1 and name in uploads[1]:
-            leaks[name] = Leak(_wide(uploads[1][name].T), a, known)
+            leaks[name] = Leak(wide(uploads[1][name].T), a, known)
     return View(leaks, parts.cut(start, target.rank))
 
 
@@ -241,7 +241,3 @@ def _spread(columns: NDArray[Any], places: NDArray[np.intp], width: int) -> Floa
 def _filled(matrix: NDArray[Any]) -> Mask:
     """The columns that are not all 0."""
     return np.asarray(matrix.any(0))
-
-
-def _wide(matrix: NDArray[Any]) -> Floats:
-    return np.asarray(matrix, np.float64)

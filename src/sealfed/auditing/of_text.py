@@ -16,7 +16,7 @@ from sealfed.auditing.transcript import Transcript
 from sealfed.auditing.truth import Truth
 from sealfed.config import Config
 from sealfed.data.schema import Schema
-from sealfed.language import parts, setup
+from sealfed.language import setup
 from sealfed.language.pretrained import Base
 from sealfed.language.rouge import rouge_l
 
@@ -40,7 +40,7 @@ def attack(config: Config, transcript: Transcript, number: int, site: str) -> di
         )
         if (view := leaks.view(target, tuner.adapter.read())).fits:
             break
-    tuner.adapter.load(parts.cut(view.adapter, own[site]))
+    tuner.adapter.load(view.adapter)
     batch = config.train.batch_size * (config.train.steps or _MOST_COMPARED)
     return {
         "dager": dager.attack(probe, view, batch, adapted=False),

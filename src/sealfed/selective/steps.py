@@ -32,8 +32,7 @@ def svd_of_mean(
     settings: MethodConfig, terms: Sequence[Factors], weights: Sequence[float], rank: int, seed: int
 ) -> Factors:
     """Σ pᵢBᵢAᵢ, with the oversampled directions left in for the sites' last cut."""
-    arrays.require_weight(sum(weights))
-    shares = np.array(weights, np.float64) / sum(weights)
+    shares = _shares(weights)
     mean = lowrank.added(Factors(p * f.b, f.a) for p, f in zip(shares, terms, strict=True))
     rank = min(rank + settings.oversampling, mean.rank)
     if settings.name == "she-lora":
@@ -43,6 +42,11 @@ def svd_of_mean(
     iterations = settings.power_iterations
     iterations = _POWER_ITERATIONS if iterations is None else iterations
     return lowrank.randomised(mean, rank, iterations, seed)
+
+
+def _shares(weights: Sequence[float]) -> arrays.Floats:
+    arrays.require_weight(sum(weights))
+    return np.array(weights, np.float64) / sum(weights)
 
 
 def _quotas(settings: MethodConfig, sites: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
@@ -74,8 +78,7 @@ def _mask(settings: MethodConfig, sites: Sequence[Arrays], weights: Sequence[flo
 
 
 def _mean(settings: MethodConfig, sites: Sequence[Arrays], weights: Sequence[float]) -> Arrays:
-    arrays.require_weight(sum(weights))
-    shares = np.array(weights, np.float64) / sum(weights)
+    shares = _shares(weights)
     mean = sum(share * site["values"] for share, site in zip(shares, sites, strict=True))
     return {"values": np.asarray(mean, sites[0]["values"].dtype)}
 

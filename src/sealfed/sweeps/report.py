@@ -109,7 +109,7 @@ def _against(sweep: Comparison, key: str) -> Iterator[Captioned]:
         with charts.chart(len(figures), height=2.7 + 0.2 * (len(lines[:_MOST_LINES]) // 2)) as made:
             for panel, figure in zip(made.panels, figures, strict=True):
                 _draw_lines(panel, sweep, key, figure, lines[:_MOST_LINES], common)
-                for setting, colour in zip(levels[:4], cycle([GREEN, GREY])):
+                for setting in levels[:4]:
                     colour = GREY if setting.is_plaintext else GREEN
                     name = charts.label(sweep.name(setting, common))
                     if setting.mean(figure) > 0:

@@ -48,7 +48,8 @@ def sweep(
     _save(folder, Path(config).stem, plan, list(rows.values()))
     with closing(_played(waiting, folder, jobs)) as endings:
         for number, (cell, error) in enumerate(endings, 1):
-            cell.error, rows[cell.name] = error, _row(cell, folder, error)
+            cell.error = error
+            rows[cell.name] = _row(cell, folder)
             _save(folder, Path(config).stem, plan, list(rows.values()))
             name, verdict = setting_name(cell.values), f"failed. {error}" if error else "done."
             log.info("%d/%d %s, seed %d: %s", number, len(waiting), name, cell.seed, verdict)
@@ -107,8 +108,8 @@ def _place(folder: Path, cell: Cell) -> Path:
     return folder / "runs" / cell.name
 
 
-def _row(cell: Cell, folder: Path, error: str = "") -> dict[str, Any]:
-    place, error = _place(folder, cell), error or cell.error
+def _row(cell: Cell, folder: Path) -> dict[str, Any]:
+    place, error = _place(folder, cell), cell.error
     row = {"case": ", ".join(dict.fromkeys(cell.cases)), **cell.values, "seed": cell.seed}
     row |= {"status": "failed" if error else "waiting", "error": error}
     row["folder"] = place.relative_to(folder).as_posix()
