@@ -140,9 +140,14 @@ class DataConfig(_Section):
     features: _Names | None = None
     ignore: Annotated[list[str], BeforeValidator(_one_as_list)] | None = None
     categories: Annotated[list[str], BeforeValidator(_one_as_list)] | None = None
+    levels: dict[str, _Values] = {}
+    min_category_rows: PositiveInt = 5
+    ranges: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
+    accept_differences: Annotated[list[str], BeforeValidator(_one_as_list)] = []
     missing: Annotated[_Values | dict[str, _Values], BeforeValidator(_valid_missing)] = []
     label: str | None = None
     labels: dict[str, _Values] | None = None
+    classes: Annotated[list[str | bool | int | float], Field(min_length=2)] | None = None
     task: Literal["classification", "regression"] | None = None
     group: str | None = None
     prompt: str | None = None
@@ -154,6 +159,7 @@ class DataConfig(_Section):
     sites: int | None = Field(default=None, ge=2)
     alpha: PositiveFloat = 0.5
     test_share: float = Field(default=0.2, ge=0, lt=1)
+    split_by: Literal["position", "content"] | None = None
 
     @pydantic.model_validator(mode="after")
     def _one_way_to_sites(self) -> Self:
@@ -164,6 +170,9 @@ class DataConfig(_Section):
         listed = [str(value) for values in (self.labels or {}).values() for value in values]
         for value in (value for value in listed if listed.count(value) > 1):
             raise ValueError(f'labels lists "{value}" twice.')
+        for name, (low, high) in self.ranges.items():
+            if low >= high:
+                raise ValueError(f'The range of "{name}" must be [low, high], not {[low, high]}.')
         return self
 
     @property
@@ -260,6 +269,7 @@ class PrivacyConfig(_Section):
     noise: PositiveFloat | None = None
     clip: PositiveFloat = 1.0
     delta: float = Field(default=1e-5, gt=0, lt=1)
+    statistics_share: float = Field(default=0.15, gt=0, le=0.5)
 
     @pydantic.model_validator(mode="after")
     def _one_aim(self) -> Self:

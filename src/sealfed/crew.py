@@ -23,6 +23,7 @@ from threadpoolctl import threadpool_limits
 from sealfed.errors import SealfedError, explain
 from sealfed.home import Home
 from sealfed.names import plugin_parts
+from sealfed.privacy.account import Use
 from sealfed.state import State
 
 _WORTH_A_FORK = 0.3  # Seconds of the sites' work, after which the rest is handed to workers.
@@ -186,7 +187,7 @@ class Crew:
         site.failure = SealfedError(report["failure"]) if report["failure"] else None
         vars(site).update(report["site"])
         vars(home.work[name]).update(report["work"])
-        home.spending.entries[name] = report["spent"]
+        home.spending.entries[name] = [Use(*use) for use in report["spent"]]
         for phase, seconds in report["seconds"].items():
             home.ledger.clock.seconds[phase] += seconds / self._workers
         for logger, level, text in report["notes"]:

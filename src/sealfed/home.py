@@ -68,6 +68,7 @@ class Home:
     def begin(self) -> None:
         if (folder := self.ledger.folder) and not folder.names:
             folder.begin(self.study.config, self.sites, self.draft.from_python)
+            self.spending.begin()
 
     def note(self, outcome: Outcome, **more: Any) -> None:
         """Take in a whole round. The server has no scores, but its sites all have the same."""

@@ -15,6 +15,7 @@ from sealfed.clock import Clock
 from sealfed.data import agreeing, scaling
 from sealfed.errors import ConfigError
 from sealfed.methods.base import Learner, Round, Steps
+from sealfed.privacy import opening
 from sealfed.privacy.account import Account, Spending
 from sealfed.protection.base import Reveal, Share, Tally
 from sealfed.site import Play
@@ -40,8 +41,11 @@ class Rounds:
     def play(self, stage: str, number: int, state: State) -> Play:
         self.own_scores, self.federation_scores = {}, {}
         if stage == "open":
-            schema = yield from self.draft.holdings.agree(self.name)
-            state = replace(state, schema=schema.to_json())
+            holdings = self.draft.holdings
+            size = holdings.size(self.name)
+            budget = opening.budget(self.draft.config, self.spending, self.name, size)
+            schema, scale = yield from holdings.agree(self.name, budget)
+            state = replace(state, schema=schema.to_json(), scaling=scale)
         # A site that joins late gets the schema and the shared tensors by relay.
         study = self.draft.settle(state.schema)
         start, data = study.start, study.sites[self.name]
@@ -49,8 +53,6 @@ class Rounds:
             state, shared=state.shared or start.shared, personal=state.personal or start.personal
         )
         if stage == "open":
-            if study.schema.scaled:
-                state = replace(state, scaling=(yield from scaling.agree(data.train, study.schema)))
             if study.config.model.pretrained:
                 yield from self._score(study, {"base": state.shared | state.personal}, state, True)
             return state

@@ -13,13 +13,14 @@ from sealfed import methods, models, seeds, terms
 from sealfed.config import Config
 from sealfed.data import examples, scaling
 from sealfed.data.agreeing import Asking
+from sealfed.data.budget import Budget
 from sealfed.data.examples import SiteData
 from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, DataError, explain
 from sealfed.methods.base import Method
 from sealfed.names import TEXT_MODELS
 from sealfed.setups import Seat, Setup
-from sealfed.state import State
+from sealfed.state import State, Tensors
 from sealfed.supervised import Loss, Supervised
 from sealfed.training import Trainer
 
@@ -33,8 +34,17 @@ class Holdings(Protocol):
     left_out: Counter[str]
     terms: dict[str, Any]  # What other sites' data must have in common with it.
 
-    def agree(self, name: str) -> Asking[Schema]:
-        """One site's part in finding what all sites' models take and give."""
+    def size(self, name: str) -> int:
+        """A site's number of training rows."""
+
+    def digest(self, name: str) -> str:
+        """Changes with a site's rows and their order. It must never leave the site."""
+
+    def agree(self, name: str, budget: Budget | None) -> Asking[tuple[Schema, Tensors]]:
+        """One site's part in finding what all sites' models take and give, and the scaling."""
+
+    def disclosed(self) -> dict[str, list[str]]:
+        """By column, the values that have left these sites in the opening round."""
 
     def described(self, schema: Schema) -> Schema: ...
 

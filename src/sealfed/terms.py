@@ -23,7 +23,8 @@ _MEANS = (
 )
 _READING = ("columns", "rename", "encoding", "decimal", "sheet", "missing", "label", "ignore")
 _DIVIDING = ("site", "split", "sites", "alpha", "test_share", "group")
-_OWN = (*(f"data.{key}" for key in _READING + _DIVIDING), "model.dtype", "eval.shots")
+_CHOICES = ("labels", "accept_differences", "min_category_rows", "split_by")
+_OWN = (*(f"data.{key}" for key in _READING + _DIVIDING + _CHOICES), "model.dtype", "eval.shots")
 
 _SERVERS = ("rounds", "seed", "fraction", "min_sites", "protection")
 _CLEAR_STEPS = (

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import xxhash
 from torch.utils.data import TensorDataset, default_collate
 
+from sealfed import arrays
 from sealfed.ckks.lanes import MOST_SITES
 from sealfed.data.agreeing import Asking
+from sealfed.data.budget import Budget
 from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, DataError
+from sealfed.state import Tensors
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 Inputs = Callable[[torch.Tensor], torch.Tensor]
@@ -117,9 +121,23 @@ class Given:
         self.names, self.left_out = list(self._sites), Counter[str]()
         self.terms: dict[str, Any] = {}
 
-    def agree(self, name: str) -> Asking[Schema]:
+    def size(self, name: str) -> int:
+        return len(self._sites[name].train)
+
+    def digest(self, name: str) -> str:
+        """A Dataset may augment its inputs at random, so its targets stand for its rows."""
+        content = xxhash.xxh3_128()
+        for part in filter(len, (self._sites[name].train, self._sites[name].test)):
+            for tensor in [part.targets(), *([part.inputs] if isinstance(part, InMemory) else [])]:
+                content.update(arrays.to_numpy(tensor.contiguous()).data)
+        return content.hexdigest()
+
+    def agree(self, name: str, budget: Budget | None) -> Asking[tuple[Schema, Tensors]]:
         yield from ()
-        return self.schema
+        return self.schema, {}
+
+    def disclosed(self) -> dict[str, list[str]]:
+        return {}
 
     def described(self, schema: Schema) -> Schema:
         return schema

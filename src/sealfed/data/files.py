@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 
 from sealfed.config import Config, DataConfig
-from sealfed.data import images, pool, sources
+from sealfed.data import images, pool, scaling, sources
 from sealfed.data.agreeing import Asking
+from sealfed.data.budget import Budget
 from sealfed.data.cells import Column
 from sealfed.data.examples import Selection, SiteData
 from sealfed.data.images import Images
@@ -20,6 +21,7 @@ from sealfed.data.targets import Targets
 from sealfed.data.words import Words
 from sealfed.errors import ConfigError, DataError
 from sealfed.names import TEXT_MODELS
+from sealfed.state import Tensors
 
 # The settings that it takes to read new rows as the training rows were read.
 READING = {"columns", "rename", "label", "missing", "categories", "decimal", "encoding", "images"}
@@ -54,11 +56,28 @@ class Files:
         self._targets = Targets(table[label], data)
         self._reading = data.model_dump(include=READING, exclude_defaults=True)
 
-    def agree(self, name: str) -> Asking[Schema]:
+    def size(self, name: str) -> int:
+        return len(self.pool.sites[name][0])
+
+    def digest(self, name: str) -> str:
+        return self.pool.digest(name, [*self._inputs.names, self._targets.name])
+
+    def disclosed(self) -> dict[str, list[str]]:
+        return {}
+
+    def agree(self, name: str, budget: Budget | None) -> Asking[tuple[Schema, Tensors]]:
         rows, _ = self.pool.sites[name]
         inputs = yield from self._inputs.agree(rows)
         label = yield from self._targets.agree(rows, tabular=inputs["kind"] == "table")
-        return Schema(**inputs, **label)
+        schema = Schema(**inputs, **label)
+        if not schema.scaled:
+            return schema, {}
+        own = Selection(
+            self._inputs.encoded(self.described(schema)),
+            torch.zeros(len(self.pool.table)),
+            torch.from_numpy(rows),
+        )
+        return schema, (yield from scaling.agree(own, schema))
 
     def described(self, schema: Schema) -> Schema:
         """With what only this process knows: how its files are read, and their other columns."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+import xxhash
 
 from sealfed import seeds
 from sealfed.config import DataConfig
-from sealfed.data import sources, splits, targets
+from sealfed.data import hashing, sources, splits, targets
 from sealfed.data.cells import Column, Rows
 from sealfed.data.sheets import Reading
 from sealfed.data.sources import Table
@@ -23,6 +24,14 @@ class Pool:
     table: pd.DataFrame
     sites: Parts
     left_out: Counter[str] = field(default_factory=Counter)
+
+    def digest(self, site: str, columns: Iterable[str]) -> str:
+        train, test = self.sites[site]
+        rows = np.concatenate([train, test])
+        content = xxhash.xxh3_128(b"%d" % len(train))
+        for name in sorted(columns):
+            content.update(hashing.of_column(self.table[name].iloc[rows]))
+        return content.hexdigest()
 
 
 def read(config: DataConfig, expected: Iterable[str], *, as_text: bool = False) -> list[Table]:

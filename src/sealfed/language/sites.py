@@ -13,6 +13,7 @@ from sealfed import training
 from sealfed.config import Config
 from sealfed.data import pool, sources, targets
 from sealfed.data.agreeing import Asking
+from sealfed.data.budget import Budget
 from sealfed.data.examples import SiteData
 from sealfed.data.files import READING, UNSEEN_LABEL
 from sealfed.data.pool import Parts, Pool
@@ -21,6 +22,7 @@ from sealfed.errors import ConfigError, DataError
 from sealfed.language import forms
 from sealfed.language.pretrained import Base
 from sealfed.language.tokens import Encoder
+from sealfed.state import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +62,20 @@ class Corpus:
     def encoder(self) -> Encoder:
         return Encoder(self.base.tokenizer, self.form, self.base.max_length)
 
-    def agree(self, name: str) -> Asking[Schema]:
+    def size(self, name: str) -> int:
+        return len(self._pool.sites[name][0])
+
+    def digest(self, name: str) -> str:
+        return self._pool.digest(name, forms.needed(self.form))
+
+    def disclosed(self) -> dict[str, list[str]]:
+        return {}
+
+    def agree(self, name: str, budget: Budget | None) -> Asking[tuple[Schema, Tensors]]:
         label: dict[str, Any] = {"classes": None}
         if self._targets:
             label = yield from self._targets.classes_of(self._pool.sites[name][0])
-        return Schema((), kind="language", **label)
+        return Schema((), kind="language", **label), {}
 
     def described(self, schema: Schema) -> Schema:
         config = self._config

@@ -36,7 +36,9 @@ def gradients(
     batch = min(config.train.batch_size, size)
     rate, multiplier = batch / size, privacy.noise or 0.0
     if privacy.epsilon:
-        multiplier = noise_for(privacy.epsilon, privacy.delta, rate, account.steps_planned)
+        multiplier = noise_for(
+            privacy.epsilon, privacy.delta, rate, account.steps_planned, account.on_statistics
+        )
         if (left := max(0, account.steps_planned - account.steps_taken)) < steps:
             log.warning("%s has spent privacy.epsilon, and trains no further.", account.site)
             steps = left
