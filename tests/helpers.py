@@ -6,8 +6,7 @@ from torch import nn
 
 import sealfed
 from sealfed import wire
-from sealfed.simulate import Simulation
-from sealfed.study import prepare
+from sealfed.simulate import Simulation, draft_of
 
 PROTECTIONS = ["ckks", "ckks-classic", "none"]
 
@@ -66,7 +65,7 @@ def same(first, second):
 
 def settled(settings, **given):
     """A study whose sites have agreed on their data."""
-    return Simulation(prepare(settings, **given)).study
+    return Simulation(draft_of(settings, **given)).study
 
 
 def load(path, model=None, **data):
@@ -92,7 +91,7 @@ class Network(Simulation):
     """A simulation in which `fault(network, site, message)` gives each site's replies."""
 
     def __init__(self, settings, fault=None, **given):
-        super().__init__(prepare(settings, **{"model": small_net, "sites": blobs()} | given))
+        super().__init__(draft_of(settings, **{"model": small_net, "sites": blobs()} | given))
         self.fault, self.round, self.seen = fault, 0, []
 
     def deliver(self, message, names):
@@ -118,7 +117,7 @@ def federated_mean(values, weights, protection="ckks", fault=None, rounds=1, **s
         mean = yield sealfed.share(values[index], weights[index])
         means[:] = [mean]
 
-    chosen = sealfed.Config(rounds=rounds, protection={"name": protection, **settings})
+    chosen = sealfed.Config(rounds=rounds, min_sites=2, protection={"name": protection, **settings})
     sites = dict.fromkeys(names, (blobs("a")["a"][0], None))
     result = Network(chosen, fault, sites=sites, method=method).run(0)
     return means[0], result

@@ -24,7 +24,7 @@ STATE = State({"w": torch.arange(3.0)}, {}, {"mean": torch.ones(1)}, {"sum": 2},
 
 
 def small_run(out):
-    settings = config("ditto", "none", rounds=1, fraction=0.5)
+    settings = config("ditto", "none", rounds=1, fraction=0.5, min_sites=2)
     return sealfed.run(settings, model=small_net, sites=blobs(), out=out, record=True)
 
 

@@ -171,6 +171,7 @@ def test_sites_that_are_late_killed_slow_or_failing_catch_up(cluster, tmp_path):
     write_tables(tmp_path)
     deploy = {"start_wait": 0, "silence": 3, "deadline": 8}
     settings = {"rounds": 6, "method": {"name": "fated.py:fated"}, "deploy": deploy}
+    settings["min_sites"] = 2
     sealfed.provision(settings, SITES, free_address(), "kits")
     for fate in ("north-1-stall", "west-3-die", "north-4-stall", "south-5-fail", "south-6-stall"):
         Path(fate).touch()

@@ -183,7 +183,8 @@ def test_of_two_processes_with_one_kit_the_older_stops():
     ],
 )
 def test_a_site_with_an_altered_config_is_told_what_differs(override, message):
-    ended = federate({"west": [override]}, ["deploy.start_wait=2"] * ("server" in message))
+    common = ["min_sites=2", *(["deploy.start_wait=2"] if "server" in message else [])]
+    ended = federate({"west": [override, "min_sites=2"]}, common)
     with pytest.raises(ConfigError, match=message):
         ended["west"].result()
     assert ended["server"].result()["unscored"] == ["west"]

@@ -138,7 +138,7 @@ def test_a_marker_reaches_the_server_only_without_protection(protection):
             raise ValueError(f"patient {MARKER}")
         yield sealfed.share({"marked": torch.full((64,), MARKER)})
 
-    network = Network(config(protection=protection), method=method)
+    network = Network(config(protection=protection, min_sites=2), method=method)
     marked = {name: torch.full_like(t, MARKER) for name, t in small_net().state_dict().items()}
     for site in network.sites.values():
         site.state = replace(site.state, shared=marked)
@@ -152,7 +152,7 @@ def test_a_marker_reaches_the_server_only_without_protection(protection):
 
 
 def test_by_default_headers_hold_no_count_or_score():
-    network = Network(config("ditto", fraction=0.7))
+    network = Network(config("ditto", fraction=0.7, min_sites=2))
     network.run(0)
     messages = [wire.unpack(message) for message in network.seen]
     assert {name for message in messages for name in message.header} == {
@@ -188,7 +188,7 @@ def test_a_fedper_site_that_misses_a_round_and_restarts_keeps_its_head():
             assert same(network.sites["c"].state.shared, network.sites["a"].state.shared)
         return [network.ask(name, message)]
 
-    result = Network(config("fedper", rounds=3), fault).run(0)
+    result = Network(config("fedper", rounds=3, min_sites=2), fault).run(0)
     assert [line["sites"] for line in result.rounds] == [[*"abc"], [*"ab"], [*"abc"]]
     assert same(heads["before"], heads["after"])
     assert result.summary["global"] is None
@@ -196,7 +196,7 @@ def test_a_fedper_site_that_misses_a_round_and_restarts_keeps_its_head():
 
 
 def test_a_fedper_head_is_in_no_message_and_no_relay():
-    network = Network(config("fedper", "none", rounds=4, fraction=0.7))
+    network = Network(config("fedper", "none", rounds=4, fraction=0.7, min_sites=2))
     result = network.run(0)
     assert result.summary["shared_values"] == 4 * 8 + 8
     assert b"0.weight" in b"".join(network.seen)
@@ -212,7 +212,7 @@ def test_a_fedper_head_is_in_no_message_and_no_relay():
 def test_every_site_ends_with_the_final_model(protection):
     network = Network(config(protection=protection, rounds=3, fraction=0.3), sites=blobs("abcdefg"))
     result = network.run(0)
-    assert {len(line["sites"]) for line in result.rounds} == {2}
+    assert {len(line["sites"]) for line in result.rounds} == {3}
     assert len({tuple(line["sites"]) for line in result.rounds}) > 1
     for name in "abcdefg":
         assert same(result.state_dict(name), result.state_dict())
@@ -233,7 +233,7 @@ def test_a_site_that_restarts_from_an_old_state_does_not_train_on_it():
             network.sites["c"].state = first
         return [network.ask(name, message)]
 
-    network = Network(config(rounds=3), fault)
+    network = Network(config(rounds=3, min_sites=2), fault)
     first = network.sites["c"].state
     assert [line["absent"] for line in network.run(0).rounds] == [[], ["c"], []]
 

@@ -42,7 +42,10 @@ def failing(patch, owner, name, at, error):
 def test_ctrl_c_in_mid_round(tmp_path, method, message):
     def run(**more):
         return sealfed.run(
-            config(method, rounds=4, fraction=0.7), model=small_net, sites=blobs(), **more
+            config(method, rounds=4, fraction=0.7, min_sites=2),
+            model=small_net,
+            sites=blobs(),
+            **more,
         )
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -111,3 +114,16 @@ def test_a_setting_that_a_stored_run_never_had_must_stay_at_its_default():
     for privacy, differs in (({}, False), ({"noise": 1.0}, True)):
         own = sealfed.terms.known_to(stored, sealfed.terms.of_run(sealfed.Config(privacy=privacy)))
         assert bool(sealfed.terms.differences(own, stored, "in the run")) == differs
+
+
+def test_terms_that_only_one_of_two_releases_has_block_no_resume():
+    stored = {"seed": 0, "data.labels": {"ill": [1]}, 'the column "age"': "present"}
+    own = {"seed": 0, "data.split_by": "position", 'the column "age"': "present"}
+    own |= {"the tokenizer": "12ab", "data.min_category_rows": 5}
+    assert not sealfed.terms.changes(own, stored, "there")
+    for key, value in {
+        "seed": 1,
+        "data.split_by": "content",
+        'the column "sex"': "present",
+    }.items():
+        assert sealfed.terms.changes(own | {key: value}, stored, "there").startswith(key)

@@ -321,7 +321,7 @@ class Config(_Section):
     rounds: PositiveInt = 30
     seed: int = Field(default=0, ge=0, lt=2**63)
     fraction: float = Field(default=1.0, gt=0, le=1)
-    min_sites: int = Field(default=2, ge=2)
+    min_sites: int = Field(default=3, ge=2)  # If unset, `resolved` lowers it for two sites.
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     method: MethodConfig = MethodConfig()
@@ -395,8 +395,21 @@ class Config(_Section):
             return cls(**source)
         return cls.load(source) if isinstance(source, str | Path | None) else source
 
+    def resolved(self, sites: int) -> Self:
+        """With the defaults that depend on the study filled in, as a run of `sites` uses them."""
+        split_by = "content" if self.privacy.on else "position"
+        return self.with_defaults(max(2, min(self.min_sites, sites)), split_by)
+
+    def with_defaults(self, min_sites: int, split_by: str) -> Self:
+        """With these two settings, unless they are set already."""
+        if "min_sites" in self.model_fields_set:
+            min_sites = self.min_sites
+        data = self.data.model_copy(update={"split_by": self.data.split_by or split_by})
+        return self.model_copy(update={"min_sites": min_sites, "data": data})
+
     def to_toml(self) -> str:
-        return tomli_w.dumps(anchored(self.model_dump(exclude_none=True), Path()))
+        unset = {"min_sites"} - self.model_fields_set
+        return tomli_w.dumps(anchored(self.model_dump(exclude=unset, exclude_none=True), Path()))
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from sealfed import settings
 from sealfed.checkpoints import Checkpoints, write_whole
 from sealfed.config import Config
 from sealfed.errors import ConfigError, DataError
 
 FORMAT = 1
-CARD = "model.json"
+CARD, CONFIG = "model.json", "config.toml"
 
 SPENDING, REPORT = "privacy.jsonl", "report.html"
 AUDIT, AUDIT_PAGE = "audit.json", "audit.html"
@@ -21,13 +22,15 @@ _MADE_FROM_THE_RUN = ("summary.json", REPORT, AUDIT, AUDIT_PAGE)
 _OUTPUTS = (
     *_MADE_FROM_THE_RUN,
     SPENDING,
-    "config.toml",
+    CONFIG,
     "global",
     "sites",
     "transcript",
     "checkpoint",
 )
 _LONGEST_NAME = 200
+# What runs used before these settings had defaults that depend on the study.
+_FIRST_MIN_SITES, _FIRST_SPLIT = 2, "position"
 _FROM_PYTHON = "# Given from Python, in place of the settings: "
 
 
@@ -62,19 +65,28 @@ class RunFolder:
         self.keeps_spending = resume
         self._old = [place for place in self._old if not (resume and place.name == SPENDING)]
 
+    def continued(self, config: Config) -> Config:
+        """A resumed run keeps the defaults that it began with."""
+        if not self.resumes or not (self.path / CONFIG).exists():
+            return config
+        stored = settings.read(self.path / CONFIG)
+        split_by = stored.get("data", {}).get("split_by", _FIRST_SPLIT)
+        return config.with_defaults(stored.get("min_sites", _FIRST_MIN_SITES), split_by)
+
     def begin(
         self, config: Config, sites: Collection[str], from_python: Collection[str] = ()
     ) -> None:
         self.names = file_names(sites)
-        note = f"{_FROM_PYTHON}{', '.join(from_python)}\n"
-        settings = f"# A sealfed run, format {FORMAT}\n" + note * bool(from_python)
+        heading = f"# A sealfed run, format {FORMAT}\n"
+        if from_python:
+            heading += f"{_FROM_PYTHON}{', '.join(from_python)}\n"
         try:
             while self._old:
                 old = self._old.pop(0)
                 shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
             self.path.mkdir(parents=True, exist_ok=True)
             self._lines.touch()
-            write_whole(self.path / "config.toml", (settings + config.to_toml()).encode())
+            write_whole(self.path / CONFIG, (heading + config.to_toml()).encode())
             for name in _MADE_FROM_THE_RUN:
                 (self.path / name).unlink(missing_ok=True)
         except OSError as error:
@@ -122,10 +134,15 @@ def file_names(sites: Collection[str]) -> dict[str, str]:
     return names
 
 
+def read_config(folder: Path) -> Config:
+    """The settings that a run was made with."""
+    return Config.load(folder / CONFIG).with_defaults(_FIRST_MIN_SITES, _FIRST_SPLIT)
+
+
 def from_python(folder: Path) -> list[str]:
     """The parts of a run that its config.toml does not describe."""
-    text = (folder / "config.toml").read_text(encoding="utf-8")
-    return text.partition(_FROM_PYTHON)[2].partition("\n")[0].split(", ")
+    text = (folder / CONFIG).read_text(encoding="utf-8")
+    return text.partition(_FROM_PYTHON)[2].partition("\n")[0].replace(",", " ").split()
 
 
 def read_json(path: Path) -> Any:

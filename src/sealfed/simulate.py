@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from sealfed.ckks.key import SecretKey
 from sealfed.config import Config
 from sealfed.coordinator import Coordinator, Outcome
 from sealfed.crew import Crew
+from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, FederationError, explain
 from sealfed.folder import RunFolder
 from sealfed.home import Home, repeatably
@@ -24,6 +26,7 @@ from sealfed.protection import leader
 from sealfed.protection.base import Protection
 from sealfed.protection.gauge import Gauge
 from sealfed.result import Result
+from sealfed.setups import Setup
 from sealfed.study import Draft, Study, prepare
 from sealfed.supervised import Loss
 
@@ -55,8 +58,21 @@ def run(
         raise ConfigError("record=True and resume=True need a folder: pass out= too.")
     folder = None if out is None else RunFolder(Path(out), overwrite, resume)
     with repeatably():
-        draft = prepare(settings, model, sites, loss, method)
+        settings = folder.continued(settings) if folder else settings
+        draft = draft_of(settings, model=model, sites=sites, loss=loss, method=method)
         return Simulation(draft, folder, record).run(started, on_round)
+
+
+def draft_of(config: Config, **given: Any) -> Draft:
+    """As `prepare`, with a `min_sites` that fits the number of sites, which only the data tells."""
+    draft = prepare(config.resolved(sites=2), **given)
+    fitted = {"min_sites": config.resolved(len(draft.holdings.names)).min_sites}
+
+    def equip(schema: Schema) -> Setup:
+        setup = draft.equip(schema)
+        return replace(setup, config=setup.config.model_copy(update=fitted))
+
+    return replace(draft, config=draft.config.model_copy(update=fitted), equip=equip)
 
 
 class Simulation:
@@ -127,8 +143,7 @@ class Simulation:
                 f"The run is at round {checkpoint.round}, and rounds is {config.rounds}."
             )
         self._home.restore(checkpoint)
-        stored = facts["terms"]
-        if odd := terms.differences(terms.known_to(stored, self._terms), stored, "in the run"):
+        if odd := terms.changes(self._terms, facts["terms"], "in the run"):
             raise ConfigError(f"The run cannot be resumed with other settings or data: {odd}.")
         self._ledger.restore(checkpoint)
         self._server.restore(next(iter(self.sites.values())).digest, self.sites)

@@ -78,13 +78,21 @@ def of_server(config: Config) -> Terms:
 
 
 def known_to(stored: Mapping[str, Any], terms: Terms) -> Terms:
-    """Less the settings that a later release has added, while they are at their defaults."""
-    defaults = _flat(Config().model_dump())
+    """Less what a later release has added: kinds of fingerprint, and settings at their defaults."""
+    defaults = _flat(Config().model_dump()) | {"data.split_by": "position"}
+    kinds = set(map(_kind, stored))
     return {
         key: value
         for key, value in terms.items()
-        if key in stored or " " in key or value != defaults.get(key, value)
+        if _kind(key) in kinds or value != defaults.get(key, value)
     }
+
+
+def changes(terms: Terms, stored: Mapping[str, Any], where: str) -> str:
+    """The differences from stored terms, among those that this release and that one both have."""
+    kinds = set(map(_kind, terms))
+    still_terms = {key: value for key, value in stored.items() if _kind(key) in kinds}
+    return differences(known_to(stored, terms), still_terms, where)
 
 
 def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -> str:
@@ -98,6 +106,11 @@ def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -
 
 def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def _kind(key: str) -> str:
+    """Terms such as 'the column "age"' and 'the column "sex"' are of one kind."""
+    return key.partition('"')[0]
 
 
 def _flat(settings: Mapping[str, Any]) -> Terms:

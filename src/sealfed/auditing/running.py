@@ -11,7 +11,7 @@ from sealfed.auditing.findings import Finding
 from sealfed.auditing.transcript import Transcript
 from sealfed.config import Config
 from sealfed.errors import ConfigError, DataError
-from sealfed.folder import AUDIT, AUDIT_PAGE, FORMAT, from_python, write_json
+from sealfed.folder import AUDIT, AUDIT_PAGE, FORMAT, from_python, read_config, write_json
 from sealfed.home import repeatably
 from sealfed.reports import page
 
@@ -30,7 +30,7 @@ def audit(
     `sites` is the data of a run that got it from Python. It only scores the attacks.
     """
     started, folder = time.perf_counter(), Path(folder)
-    transcript, config = Transcript(folder), Config.load(folder / "config.toml")
+    transcript, config = Transcript(folder), read_config(folder)
     # While B is zero, A does not move, and B is zero until a new adapter's first step.
     is_new_adapter = config.model.pretrained and not config.model.adapter
     number, site = transcript.pick(round, site, usual=1 + is_new_adapter)

@@ -18,6 +18,7 @@ from sealfed.study import Draft
 from sealfed.terms import Terms
 
 _LONGEST_SHOWN = 80
+_THERE = "at other sites"
 
 
 class CheckedRounds(Rounds):
@@ -39,8 +40,8 @@ def require_fit(draft: Draft, state: State) -> None:
     settings, model = json.loads(state.terms)
     # A run outlives an upgrade, since every message and file names its own format.
     del settings["sealfed"]
-    _require_alike(terms.known_to(settings, _of_settings(draft)), settings)
-    _require_alike(draft.settle(state.schema).fingerprint(), model)
+    _refuse(terms.changes(_of_settings(draft), settings, _THERE))
+    _refuse(terms.changes(draft.settle(state.schema).fingerprint(), model, _THERE))
 
 
 def _with_the_majority(own: Terms) -> Asking[None]:
@@ -59,12 +60,12 @@ def _with_the_majority(own: Terms) -> Asking[None]:
         for (k, v), count in items
         if k not in others and own.get(k) != v and (k in own or 2 * count == sites)
     }
-    _require_alike(own, others)
+    _refuse(terms.differences(own, others, _THERE))
 
 
-def _require_alike(own: Terms, others: Terms) -> None:
-    if odd := terms.differences(own, others, "at other sites"):
-        raise ConfigError(f"This site is not set up as the others are: {odd}.")
+def _refuse(differences: str) -> None:
+    if differences:
+        raise ConfigError(f"This site is not set up as the others are: {differences}.")
 
 
 def _of_settings(draft: Draft) -> Terms:

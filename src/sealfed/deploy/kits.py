@@ -11,6 +11,7 @@ import pydantic
 
 from sealfed.config import Config
 from sealfed.errors import ConfigError
+from sealfed.folder import RunFolder
 
 FORMAT = 1
 
@@ -68,8 +69,11 @@ class Kit:
         except OSError as error:
             raise ConfigError(f"Cannot read {self.folder / name}: {error.strerror}.") from None
 
-    def config(self, path: str | Path | None, overrides: Iterable[str] = ()) -> Config:
+    def config(
+        self, path: str | Path | None, overrides: Iterable[str] = (), run: RunFolder | None = None
+    ) -> Config:
         config = Config.load(path or self.folder / CONFIG, overrides)
+        config = (run.continued(config) if run else config).resolved(len(self.card.sites))
         require_deployable(config, len(self.card.sites))
         protection = config.protection
         if (

@@ -68,9 +68,8 @@ class _Member:
     ) -> None:
         opened = Kit.open(kit, "site")
         self._card, self._node = opened.card, Node(opened)
-        self._config = opened.config(
-            config, [*overrides, f"data.path={json.dumps(str(data), ensure_ascii=False)}"]
-        )
+        path = f"data.path={json.dumps(str(data), ensure_ascii=False)}"
+        self._config = opened.config(config, [*overrides, path], folder)
         self._key = SecretKey.from_bytes(opened.read(kits.SECRET))
         is_classic = self._config.protection.name == "ckks-classic"
         pair = ClassicKey.from_bytes(opened.read(kits.CLASSIC)) if is_classic else None

@@ -35,7 +35,7 @@ def provision(
     """Returns each party's kit. If `out` has kits, their keys stay and the sites are changed."""
     settings, folder = Config.of(config), Path(out)
     names = _checked(sites)
-    kits.require_deployable(settings, len(names))
+    kits.require_deployable(settings.resolved(len(names)), len(names))
     host, _ = kits.host_and_port(address)
     places = {name: folder / file for name, file in file_names([*names, _SERVER]).items()}
     if places[_SERVER].exists():
@@ -45,9 +45,9 @@ def provision(
     else:
         card, for_server, for_sites = _new(settings, address, host)
     for_sites |= _study(settings)
-    for_server[kits.CONFIG] = tomli_w.dumps(
-        terms.for_server(settings).model_dump(exclude_defaults=True)
-    ).encode()
+    of_server = terms.for_server(settings).model_dump(exclude_defaults=True)
+    of_server |= settings.model_dump(include={"min_sites"}, exclude_unset=True)
+    for_server[kits.CONFIG] = tomli_w.dumps(of_server).encode()
 
     identities = {}
     for name in names:

@@ -47,7 +47,7 @@ class _Server:
     def __init__(
         self, kit: Kit, config: str | Path | None, overrides: Iterable[str], ledger: Ledger
     ) -> None:
-        self._config = terms.for_server(kit.config(config, overrides))
+        self._config = terms.for_server(kit.config(config, overrides, ledger.folder))
         self._sites, self._ledger = kit.card.sites, ledger
         self.post = Post(self._sites, self._config.deploy)
         sums = adders.for_server(self._config, kit.card.key, kit.read(kits.CLASSIC))
@@ -101,8 +101,7 @@ class _Server:
             raise ConfigError(f"{folder.path} holds a run that this server did not make.")
         if (folder.path / "summary.json").exists():
             raise ConfigError(f"The run in {folder.path} is finished.")
-        stored = facts["server"]
-        if odd := terms.differences(terms.known_to(stored, self._terms), stored, "in the run"):
+        if odd := terms.changes(self._terms, facts["server"], "in the run"):
             raise ConfigError(f"The run cannot be resumed with other settings: {odd}.")
         self._ledger.restore(checkpoint)
         self._coordinator.restore(facts["digest"], ())

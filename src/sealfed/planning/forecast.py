@@ -21,9 +21,10 @@ from sealfed.planning import prices
 from sealfed.planning.prices import Cost
 from sealfed.planning.rehearsal import Rehearsal, Script, StandIn
 from sealfed.rounds import models
-from sealfed.study import prepare
+from sealfed.simulate import draft_of
 
 _TIMED_STEPS, _TIMED_SECONDS = 30, 1.0
+_MOST_IN_A_SUM = 8  # The rehearsal trains no more sites than it must.
 _SECURITY = {"ckks": 256, "ckks-classic": 128, "none": 0}
 
 
@@ -49,14 +50,15 @@ class _Forecast:
 
             self._is_outline = not outline.is_at_hand(config.model.name or "")
         if self._is_outline:
-            self._draft = prepare(_for_rehearsal(config, device="cpu"))
+            self._draft = draft_of(_for_rehearsal(config, device="cpu"))
             outline.use_in(self._draft.holdings, config)  # type: ignore[arg-type]
         else:
-            self._draft = prepare(_for_rehearsal(config))
+            self._draft = draft_of(_for_rehearsal(config))
         self._rehearsal = Rehearsal(self._draft, outline.Sketched if self._is_outline else StandIn)
         self._rehearsal.play()
         self._study, self._names = self._rehearsal.study, list(self._rehearsal.sites)
         self._trainer = self._study.trainer.real  # type: ignore[attr-defined]
+        self._config = config = config.resolved(len(self._names))
         self._draws = [coordinator.drawn(config, self._names, n + 1) for n in range(config.rounds)]
 
     def plan(self, bandwidth: float, tolerance: float) -> dict[str, Any]:
@@ -224,4 +226,6 @@ def _for_rehearsal(config: Config, **train: str) -> Config:
     sections = {
         name: getattr(config, name).model_copy(update=each) for name, each in changes.items()
     }
-    return config.model_copy(update=sections | {"min_sites": min(config.min_sites, 8)})
+    if config.min_sites > _MOST_IN_A_SUM:
+        sections["min_sites"] = _MOST_IN_A_SUM
+    return config.model_copy(update=sections)
