@@ -90,7 +90,7 @@ def test_the_run_says_how_it_used_each_column(clinics, tmp_path):
     assert account["used"] == used
     assert account["unused"] == {
         "PatientID": "an identifier",
-        "name": "too many different values for categories",
+        "name": "a person's details",
     }
     assert '"PatientID": an identifier' in shown.stdout
 
@@ -138,7 +138,8 @@ def test_labels_merge_and_codes_can_be_categories(tmp_path):
     (tmp_path / "b.csv").write_text("stage,gene,label\n2,aa,4.0\n3a,AA,3\n")
     with pytest.raises(DataError, match=r'b\.csv, row 3: .*"3a".*data\.categories'):
         load(tmp_path)
-    study = load(tmp_path, categories="stage", labels={"ill": [1, 2, 3, 4], "well": 0})
+    labels = {"ill": [1, 2, 3, 4], "well": 0}
+    study = load(tmp_path, categories=["stage", "gene"], labels=labels, min_category_rows=1)
     assert [feature.values for feature in study.schema.columns] == [
         ["1", "2", "3a"],
         ["AA", "Aa", "aa"],

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from sealfed.arrays import Floats
 from sealfed.errors import DataError
@@ -21,6 +21,7 @@ _BUCKETS = 256
 _WIDTHS = 2 ** np.arange(12)  # Of an item, in words of four bytes.
 _FREE_NUMBERS = 540  # So many fit in the one ciphertext that any sum costs.
 _MOST_NUMBERS = 2**22
+_EXACT_BITS = 48  # Of a float64's 53, after a plaintext server has divided and a site multiplied.
 
 
 def total(numbers: ArrayLike) -> Asking[Floats]:
@@ -30,6 +31,16 @@ def total(numbers: ArrayLike) -> Asking[Floats]:
         return own
     found, _ = yield Tally(own.reshape(-1).tolist())
     return np.array(found).reshape(own.shape)
+
+
+def counts(own: NDArray[Any], most: int) -> Asking[NDArray[np.int64]]:
+    """As `total`, for whole numbers whose totals are from 0 to `most`. Several share a number."""
+    bits = most.bit_length()
+    shifts = bits * np.arange(max(1, _EXACT_BITS // bits))
+    flat = np.pad(own.reshape(-1).astype(np.int64), (0, -own.size % len(shifts)))
+    packed = yield from total((flat.reshape(-1, len(shifts)) << shifts).sum(1))
+    found = (np.rint(packed).astype(np.int64)[:, None] >> shifts) % 2**bits
+    return found.reshape(-1)[: own.size].reshape(own.shape)
 
 
 def sketch(values: Iterable[str]) -> Floats:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sealfed.arrays import LARGEST_VALUE, Floats
+from sealfed.arrays import Floats
 from sealfed.config import DataConfig
 from sealfed.data.places import at, loosely
 from sealfed.errors import DataError
@@ -19,7 +20,7 @@ Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 UNKNOWN = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?")
-# Among numbers these are gaps. Among words they may be values, so they are kept as such.
+# Among numbers these are gaps too. Among words they may be values, so they are kept as such.
 BLANKS = (*UNKNOWN, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}")
 
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -27,6 +28,8 @@ _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _CASED = r"[^mfynt\W\d]|" + "|".join(letter * 2 for letter in "abcdefghijklmnopqrstuvwxyz")
 _DRESSED_NUMBER = "[$€£(+\N{MINUS SIGN} -]*" + r"\d[\d,']*(\.\d+)?(,\d+)? ?[%$€£)]?"
 _LONGEST_KEY = 200
+_LARGEST = 1e19  # Its square still fits in a sum.
+_YEAR_FIRST, _DAY_ZERO = r"(19|20)\d\d[-/]?\d\d[-/]?\d\d", pd.Timestamp("1899-12-30", tz="UTC")
 
 
 class Column:
@@ -41,6 +44,7 @@ class Column:
             plain = self._each(_numbers(self._texts), np.nan)
         gone = np.isin(plain, _numbers(pd.Series(list(self._missing), dtype=str)))
         self.numbers: Floats = np.where(gone, np.nan, plain)
+        self._matches: dict[str, Mask] = {}
 
     @classmethod
     def of(cls, table: pd.DataFrame, name: str, config: DataConfig) -> "Column":
@@ -65,6 +69,22 @@ class Column:
         if self._missing:
             gone |= pd.Series(self.keys).isin(self._missing)
         return self._each(np.where(gone, -1, np.arange(len(gone))), -1)
+
+    @cached_property
+    def merged(self) -> tuple[Rows, NDArray[Any]]:
+        """As `codes` and `keys`, with the spellings of one value taken together."""
+        places, distinct = pd.factorize(self.keys)
+        return np.append(places, -1)[self.codes], distinct
+
+    @cached_property
+    def days(self) -> Floats:
+        """Dates as spreadsheets count them. Numbers are taken to be such counts already."""
+        texts = self._texts.where(self._texts.str.match(_YEAR_FIRST))
+        dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
+        days = self._each(((dates - _DAY_ZERO) / pd.Timedelta(days=1)).to_numpy(float), np.nan)
+        if (unread := self.words & np.isnan(days)).any():
+            raise self._unfit(int(unread.argmax()), "a date such as 2024-01-31", "leave it out")
+        return np.where(np.isnan(days), self.numbers, days)
 
     @cached_property
     def truths(self) -> Floats:
@@ -93,6 +113,13 @@ class Column:
     def holds(self, texts: Collection[str]) -> Mask:
         return self._each(self._texts.str.lower().isin(texts), False)
 
+    def matches(self, pattern: str) -> Mask:
+        """The rows in whose text the pattern is found, in either case."""
+        if pattern not in self._matches:
+            found = pc.match_substring_regex(pa.array(self._texts), pattern, ignore_case=True)
+            self._matches[pattern] = self._each(np.asarray(found), False)
+        return self._matches[pattern]
+
     def keys_at(self, rows: Rows) -> list[str]:
         """The distinct values of these rows."""
         return list(dict.fromkeys(self.keys[[c for c in np.unique(self.codes[rows]) if c >= 0]]))
@@ -105,17 +132,21 @@ class Column:
     def as_numbers(self, remedy: str) -> Floats:
         """NaN where a value is missing."""
         if (first := self._first_unfit) is not None:
-            raise DataError(
-                f'{at(self.cells.index[first])}: column "{self.name}" holds '
-                f'"{str(self.cells.iloc[first])[:40]}", where a plain number is needed. '
-                f"Correct the cell, list the spelling under data.missing, or {remedy}."
-            )
+            limit = "" if self.words[first] else f" below {_LARGEST:g}"
+            raise self._unfit(first, f"a plain number{limit}", remedy)
         return self.numbers if self.is_plain else self._numbers_and_truths
+
+    def _unfit(self, row: int, needed: str, remedy: str) -> DataError:
+        return DataError(
+            f'{at(self.cells.index[row])}: column "{self.name}" holds '
+            f'"{str(self.cells.iloc[row])[:40]}", where {needed} is needed. '
+            f"Correct the cell, list the spelling under data.missing, or {remedy}."
+        )
 
     @cached_property
     def _first_unfit(self) -> int | None:
         """Each simulated site asks about the label's column, which holds the rows of them all."""
-        unfit = self.words | (np.abs(self.numbers) > LARGEST_VALUE)
+        unfit = self.words | (np.abs(self.numbers) >= _LARGEST)
         return int(unfit.argmax()) if unfit.any() else None
 
     @cached_property
@@ -150,6 +181,10 @@ def keys(values: pd.Series) -> NDArray[Any]:
     exact = np.abs(numbers) < 1e15
     found[exact] = [f"{number + 0:.15g}" for number in numbers[exact]]
     return found
+
+
+def sorted_keys(values: Collection[Any]) -> list[str]:
+    return sorted(set(keys(pd.Series(list(values), dtype=object))))
 
 
 def _all_numbers(cells: pd.Series) -> Floats | None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -134,7 +135,19 @@ class Given:
 
     def agree(self, name: str, budget: Budget | None) -> Asking[tuple[Schema, Tensors]]:
         yield from ()
+        if budget and self.schema.classes and self._rows_of_last_class < 2:
+            raise DataError(
+                f"Only one example has the highest class, {self.schema.classes - 1}, so under "
+                "differential privacy the model's size would show that it is there. Pass a model "
+                "that fixes its own number of outputs."
+            )
         return self.schema, {}
+
+    @cached_property
+    def _rows_of_last_class(self) -> int:
+        parts = (part for site in self._sites.values() for part in (site.train, site.test))
+        last = (self.schema.classes or 0) - 1
+        return sum(int((part.targets() == last).sum()) for part in parts if len(part))
 
     def disclosed(self) -> dict[str, list[str]]:
         return {}

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from sealfed.config import Config, DataConfig
-from sealfed.data import images, pool, scaling, sources
+from sealfed.data import images, pool, sources
 from sealfed.data.agreeing import Asking
 from sealfed.data.budget import Budget
 from sealfed.data.cells import Column
@@ -35,12 +35,14 @@ class Files:
         data, label = config.data, config.data.label_column
         named = [*(data.features or ()), *(data.ignore or ()), *(data.categories or ())]
         named += [
+            *data.levels,
+            *data.ranges,
             *(data.text or ()),
             *(set(data.missing) - {"*"} if isinstance(data.missing, dict) else ()),
         ]
         tables = pool.read(data, [label, *named])
         sources.require(tables[0].rows, [label, *named])
-        self.pool = pool.divide(tables, data, label, config.seed, own)
+        self.pool = pool.divide(tables, config, label, own)
         self.names, self.left_out = list(self.pool.sites), self.pool.left_out
         table = self.pool.table
         roles = {label, data.site, tables[0].owner, data.group, *(data.ignore or ())}
@@ -63,21 +65,16 @@ class Files:
         return self.pool.digest(name, [*self._inputs.names, self._targets.name])
 
     def disclosed(self) -> dict[str, list[str]]:
-        return {}
+        found = dict(self._inputs.disclosed) if isinstance(self._inputs, Table) else {}
+        found[self._targets.name] = self._targets.disclosed
+        return {name: sorted(values) for name, values in found.items() if values}
 
     def agree(self, name: str, budget: Budget | None) -> Asking[tuple[Schema, Tensors]]:
-        rows, _ = self.pool.sites[name]
-        inputs = yield from self._inputs.agree(rows)
-        label = yield from self._targets.agree(rows, tabular=inputs["kind"] == "table")
-        schema = Schema(**inputs, **label)
-        if not schema.scaled:
-            return schema, {}
-        own = Selection(
-            self._inputs.encoded(self.described(schema)),
-            torch.zeros(len(self.pool.table)),
-            torch.from_numpy(rows),
-        )
-        return schema, (yield from scaling.agree(own, schema))
+        # The labels come first, so that a site with other labels stops before it offers more.
+        site, tabular = self.pool.holder(name), isinstance(self._inputs, Table)
+        label = yield from self._targets.agree(site, budget, tabular=tabular)
+        inputs, scale = yield from self._inputs.agree(site, budget)
+        return Schema(**inputs, **label), scale
 
     def described(self, schema: Schema) -> Schema:
         """With what only this process knows: how its files are read, and their other columns."""
@@ -96,6 +93,9 @@ class Files:
 
     def examples(self, schema: Schema) -> dict[str, SiteData]:
         inputs, (targets, known) = self._inputs.encoded(schema), self._targets.encoded(schema)
+        self._targets.check(schema, self.pool.sites)
+        if isinstance(self._inputs, Table):
+            self._inputs.check(schema, self.pool.sites)
         self.left_out[UNSEEN_LABEL] = int(np.count_nonzero(~known))
         return {
             name: SiteData(

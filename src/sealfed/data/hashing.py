@@ -1,30 +1,25 @@
 """Hashes of a table's rows, for splits that follow content and for noticing changed data."""
 
+from collections import Counter
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xxhash
-from numpy.typing import NDArray
 from PIL import Image
 
 from sealfed.data.layouts import IMAGES
 
 
-def of_rows(table: pd.DataFrame, seed: int) -> NDArray[np.uint64]:
+def of_rows(table: pd.DataFrame) -> list[str]:
     """Each depends on its own row alone, and on how many identical rows came before it."""
-    columns = [_cells(table[name]) for name in sorted(table)]
-    content = pd.Series(
-        np.fromiter(
-            (xxhash.xxh3_64_intdigest(b"\0".join(row)) for row in zip(*columns, strict=True)),
-            np.uint64,
-            len(table),
-        )
-    )
-    copies = zip(content.tolist(), content.groupby(content).cumcount().tolist(), strict=True)
-    hashes = (xxhash.xxh3_64_intdigest(b"%d/%d" % each, seed) for each in copies)
-    return np.fromiter(hashes, np.uint64, len(table))
+    names, seen = [], Counter[str]()
+    for row in zip(*(_cells(table[name]) for name in sorted(table)), strict=True):
+        content = xxhash.xxh3_64_hexdigest(b"\0".join(row))
+        names.append(f"{content}/{seen[content]}")
+        seen[content] += 1
+    return names
 
 
 def of_column(column: pd.Series) -> bytes:

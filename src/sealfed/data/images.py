@@ -1,6 +1,8 @@
 """A column of images as inputs. A cell is encoded bytes, a file's path, or an array of pixels."""
 
 import io
+import math
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,18 +14,23 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from sealfed.data import agreeing
+from sealfed.arrays import Floats
+from sealfed.data import agreeing, quantities, scaling
+from sealfed.data.budget import Budget
 from sealfed.data.cells import Rows
 from sealfed.data.examples import Inputs
+from sealfed.data.holder import Holder
 from sealfed.data.layouts import IMAGES
 from sealfed.data.places import at
 from sealfed.data.schema import Schema
 from sealfed.errors import DataError
+from sealfed.state import Tensors
 
 MOST_PIXELS = 64_000_000
 
 _LARGEST_KEPT, _RESIZED = 256, 64  # Sides, in pixels.
 _MOST_IN_MEMORY = 2**26  # Values. A larger set is decoded batch by batch.
+_VALUES_AT_ONCE = 2**21
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _CELEBA_FOLDERS = (
     "img_align_celeba",
@@ -47,21 +54,42 @@ class Images:
     def __init__(self, column: pd.Series, folder: str | None, size: list[int] | None) -> None:
         self._cells, self._places, self._size = column.tolist(), column.index, size
         self.names, self._folder, self._homes = [str(column.name)], folder, dict[str, Path]()
+        self._decoded: dict[tuple[int, ...], torch.Tensor] = {}
 
-    def agree(self, rows: Rows) -> agreeing.Asking[dict[str, Any]]:
+    def agree(
+        self, site: Holder, budget: Budget | None
+    ) -> agreeing.Asking[tuple[dict[str, Any], Tensors]]:
+        """The fields of the schema that describe the inputs, and each channel's scaling."""
+        shape = yield from self._shape(site.rows, private=bool(budget))
+        inputs = self.encoded(Schema(shape, None))
+        parts = torch.from_numpy(site.rows).split(max(1, _VALUES_AT_ONCE // math.prod(shape)))
+        if budget:
+            # A pixel of each image stands for it, so that an image adds one value to a channel.
+            pixels = np.concatenate([_one_pixel_each(inputs(part)) for part in parts])
+            rows = np.arange(len(pixels))
+            found = yield from quantities.scales(list(pixels.T), rows, 0, budget, lambda *_: None)
+            mean, std = np.array([[each.mean, each.std] for each in found]).T
+        else:
+            own = sum(_moments(inputs(part)) for part in parts)
+            mean, std = scaling.mean_and_std((yield from agreeing.total(own)))
+        fields = {"kind": "image", "shape": shape, "features": self.names}
+        return fields, {"mean": torch.tensor(mean).float(), "std": torch.tensor(std).float()}
+
+    def _shape(self, rows: Rows, private: bool) -> agreeing.Asking[tuple[int, ...]]:
         """Images keep their size if all have the same and it is small. Only headers are read."""
-        own = np.zeros(6)
-        for row in rows.tolist():
+        forms = np.zeros((len(rows), 3))
+        for form, row in zip(forms, rows.tolist(), strict=True):
             with self._opened(row) as image:
-                width, height = image.size
-                own += 1, Image.getmodebase(image.mode) != "L", height, width, height**2, width**2
+                form[:] = Image.getmodebase(image.mode) != "L", image.height, image.width
+        if private:  # No one image may decide the shape.
+            forms = np.sort(forms, 0)[None, len(forms) // 2]
+        own = [len(forms), *forms.sum(0), *np.square(forms[:, 1:]).sum(0)]
         count, coloured, *sums = np.rint((yield from agreeing.total(own)))
         sides, squares = np.reshape(sums, (2, 2)) / count
         if (squares != sides**2).any() or sides.max() > _LARGEST_KEPT:
             sides *= min(1, _RESIZED / sides.max())
         height, width = (2 * self._size)[:2] if self._size else map(round, sides.clip(min=1))
-        shape = 3 if coloured else 1, height, width
-        return {"kind": "image", "shape": shape, "features": self.names}
+        return 3 if coloured else 1, height, width
 
     def encoded(self, schema: Schema, *, warn: bool = False) -> Inputs:
         """Pixels from 0 to 255, as (rows, channels, height, width)."""
@@ -76,7 +104,9 @@ class Images:
 
         if len(self._cells) * np.prod(schema.shape) > _MOST_IN_MEMORY:
             return inputs
-        return inputs(torch.arange(len(self._cells))).__getitem__
+        if schema.shape not in self._decoded:
+            self._decoded = {schema.shape: inputs(torch.arange(len(self._cells)))}
+        return self._decoded[schema.shape].__getitem__
 
     @contextmanager
     def _opened(self, row: int) -> Iterator[Image.Image]:
@@ -107,6 +137,19 @@ class Images:
         if source not in self._homes:
             self._homes[source] = _home(source, cell, self._folder)
         return self._homes[source] / cell
+
+
+def _moments(batch: torch.Tensor) -> Floats:
+    """For each channel the count, the sum and the sum of squares, leaving out NaN."""
+    values = batch.double().transpose(0, 1).flatten(1)
+    parts = (~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)
+    return torch.stack(parts).numpy()
+
+
+def _one_pixel_each(batch: torch.Tensor) -> Floats:
+    pixels = batch.flatten(2).numpy()
+    places = [secrets.randbelow(pixels.shape[2]) for _ in pixels]
+    return np.asarray(pixels[np.arange(len(pixels)), :, places], np.float64)
 
 
 def _home(source: str, name: str, folder: str | None) -> Path:

@@ -9,9 +9,10 @@ import pandas as pd
 import xxhash
 
 from sealfed import seeds
-from sealfed.config import DataConfig
+from sealfed.config import Config, DataConfig
 from sealfed.data import hashing, sources, splits, targets
 from sealfed.data.cells import Column, Rows
+from sealfed.data.holder import Holder
 from sealfed.data.sheets import Reading
 from sealfed.data.sources import Table
 from sealfed.errors import ConfigError, DataError
@@ -24,6 +25,10 @@ class Pool:
     table: pd.DataFrame
     sites: Parts
     left_out: Counter[str] = field(default_factory=Counter)
+    groups: Rows | None = None
+
+    def holder(self, site: str) -> Holder:
+        return Holder(site, self.sites[site][0], self.groups)
 
     def digest(self, site: str, columns: Iterable[str]) -> str:
         train, test = self.sites[site]
@@ -46,10 +51,11 @@ def read(config: DataConfig, expected: Iterable[str], *, as_text: bool = False) 
     return tables
 
 
-def divide(
-    tables: list[Table], config: DataConfig, label: str | None, seed: int, own: str | None = None
-) -> Pool:
+def divide(tables: list[Table], study: Config, label: str | None, own: str | None = None) -> Pool:
     """Only the rows that some site will use are kept. A deployed site, `own`, has them all."""
+    config, seed = study.data, study.seed
+    # Differential privacy needs a split in which adding one row moves no other.
+    by_content = config.split_by == "content" if config.split_by else study.privacy.on
     left_out = sum((table.left_out for table in tables), Counter[str]())
     owner = None if config.split else config.site or tables[0].owner
     train, *given = (_labelled(table.rows, config, label, left_out) for table in tables)
@@ -57,23 +63,30 @@ def divide(
         train, *given = (_own_rows(table, owner, own, left_out) for table in (train, *given))
         owner = None
     sources.require(train, list(filter(None, [owner, config.group])))
-    groups, held = _groups(train, config, seed)
+    names = hashing.of_rows(train) if by_content else None
+    groups, group_names = _groups(train, config, names)
+    held = (
+        splits.draws(group_names, "group", seed)[groups] < config.test_share
+        if group_names
+        else None
+    )
     if own:
         owned = {own: np.arange(len(train))}
     elif config.split:
         strata = targets.Targets(train[label], config).strata if label else np.zeros_like(groups)
-        owned = splits.at_random(strata, groups, config, seed)
+        draws = splits.draws(group_names, "split", seed) if by_content else None
+        owned = splits.at_random(strata, groups, config, seed, draws)
     else:
         owned = _by_owner(train, owner, config, left_out)
 
     sites: Parts = {}
     for name, rows in owned.items():
-        share = 0 if given or config.group else config.test_share
+        share = 0 if given or held is not None else config.test_share
         rows, test = splits.hold_out(rows, share, seeds.derive(seed, "test", name))
-        if config.group and not given:
+        if held is not None and not given:
             rows, test = rows[~held[rows]], rows[held[rows]]
         if not len(rows):
-            raise DataError(f'Every group of site "{name}" is held out. Lower data.test_share.')
+            raise DataError(f'Every row of site "{name}" is held out. Lower data.test_share.')
         sites[name] = rows, test
     table = train
     for test_table in given:
@@ -86,7 +99,8 @@ def divide(
 
     kept = np.sort(np.concatenate([part for parts in sites.values() for part in parts]))
     sites = {name: (kept.searchsorted(a), kept.searchsorted(b)) for name, (a, b) in sites.items()}
-    return Pool(table if len(kept) == len(table) else table.iloc[kept], sites, left_out)
+    table = table if len(kept) == len(table) else table.iloc[kept]
+    return Pool(table, sites, left_out, groups[kept[kept < len(train)]] if config.group else None)
 
 
 def _labelled(
@@ -113,16 +127,18 @@ def _own_rows(
     return table[mine]
 
 
-def _groups(table: pd.DataFrame, config: DataConfig, seed: int) -> tuple[Rows, np.ndarray]:
-    """Each row's group, and whether that is held out. A row without one is its own."""
+def _groups(
+    table: pd.DataFrame, config: DataConfig, row_names: list[str] | None
+) -> tuple[Rows, list[str]]:
+    """Each row's group, and the groups' names if they have any. A row without one is its own."""
     if not config.group:
-        return np.arange(len(table)), np.zeros(len(table), bool)
+        return np.arange(len(table)), row_names or []
     column = Column.of(table, config.group, config)
     keys = np.append(column.keys, "")[column.codes]
-    codes, names = pd.factorize(
-        np.array([key or f"\0{row}" for row, key in enumerate(keys)], object)
-    )
-    return codes, splits.held_groups(list(names), config.test_share, seed)[codes]
+    rows = row_names or range(len(table))
+    own = [key or f"\0{row}" for row, key in zip(rows, keys, strict=True)]
+    codes, names = pd.factorize(np.array(own, object))
+    return codes, list(names)
 
 
 def _by_owner(

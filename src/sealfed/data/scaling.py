@@ -1,49 +1,48 @@
-"""Standardising each column or image channel, from sums that the sites add up in secret."""
+"""Standardising each column or image channel, with the tails of a table's numbers softened."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from sealfed.arrays import Floats
-from sealfed.data import agreeing
 from sealfed.data.examples import Batch, Examples
-from sealfed.data.schema import Schema
 from sealfed.state import Tensors
 
 NEUTRAL = {"mean": torch.zeros(1), "std": torch.ones(1)}
 
-_VALUES_AT_ONCE = 2**21
+# Values within so many standard deviations are left as they are, and none ends beyond the limit.
+_KNEE, _LIMIT = 4.0, 10.0
 
 
-def agree(examples: Examples, schema: Schema) -> agreeing.Asking[Tensors]:
+def for_table(means: Sequence[float], stds: Sequence[float], width: int) -> Tensors:
     """Marks of categories and gaps stay 0 or 1: scaled, a rare one would be huge."""
-    scaled, step = schema.scaled, max(1, _VALUES_AT_ONCE // int(np.prod(schema.shape)))
-    batches = (examples.batch(rows)[0] for rows in torch.arange(len(examples)).split(step))
-    totals = yield from agreeing.total(sum(moments(batch[:, :scaled]) for batch in batches))
-    found = {"mean": torch.zeros(schema.shape[0]), "std": torch.ones(schema.shape[0])}
-    found["mean"][:scaled], found["std"][:scaled] = mean_and_std(totals)
-    return found
+    if not means:
+        return {}
+    found = {"mean": torch.zeros(width), "std": torch.ones(width)}
+    found["mean"][: len(means)], found["std"][: len(stds)] = torch.tensor([means, stds])
+    return found | {"tails": torch.tensor([_KNEE, _LIMIT])}
 
 
-def moments(batch: torch.Tensor) -> Floats:
-    """For each column or channel the count, the sum and the sum of squares, leaving out NaN."""
-    values = batch.double().transpose(0, 1).flatten(1)
-    parts = (~values.isnan()).sum(1), values.nansum(1), values.square().nansum(1)
-    return torch.stack(parts).numpy()
-
-
-def mean_and_std(totals: Floats) -> tuple[torch.Tensor, torch.Tensor]:
-    mean, square = torch.from_numpy(totals[1:] / totals[0].clip(min=1))
+def mean_and_std(totals: Floats) -> Floats:
+    """As two rows, from those of the count, the sum and the sum of squares."""
+    mean, square = totals[1:] / totals[0].clip(min=1)
     variance = square - mean**2
     # In a constant column, all that is left of the variance is rounding.
-    return mean, torch.where(variance > 1e-14 * square, variance.sqrt(), 1.0)
+    return np.stack([mean, np.sqrt(np.where(variance > 1e-14 * square, variance, 1.0))])
 
 
 def standardise(scaling: Tensors, inputs: torch.Tensor) -> torch.Tensor:
     """A missing value becomes the mean."""
     shape = (-1,) + (1,) * (inputs.ndim - 2)
-    return ((inputs - scaling["mean"].view(shape)) / scaling["std"].view(shape)).nan_to_num_()
+    scores = ((inputs - scaling["mean"].view(shape)) / scaling["std"].view(shape)).nan_to_num_()
+    if "tails" not in scaling:
+        return scores
+    knee, limit = scaling["tails"].tolist()
+    inner = scores.clamp(-knee, knee)
+    excess = scores.sub_(inner)
+    return inner.addcdiv_(excess, excess.abs().div_(limit - knee).add_(1))
 
 
 def applied(scaling: Tensors, examples: Examples) -> Examples:

@@ -9,11 +9,21 @@ import pydantic
 
 
 @dataclass(frozen=True)
+class Typical:
+    """What a numeric column is like at most sites, for each site to compare its own with."""
+
+    size: float  # The median magnitude, zeros aside.
+    spread: float | None = None  # A standard deviation. Unknown under differential privacy.
+    agreed: bool = False  # Whether most sites' sizes are close to this one.
+
+
+@dataclass(frozen=True)
 class Feature:
     name: str
-    kind: Literal["number", "boolean", "category"]
+    kind: Literal["number", "boolean", "date", "category"]
     values: list[str] = field(default_factory=list)
     gaps: bool = False  # Whether a second input marks a missing number.
+    typical: Typical | None = None
 
     def __str__(self) -> str:
         return (
@@ -37,6 +47,7 @@ class Schema:
     unused: dict[str, str] = field(default_factory=dict)  # Columns, each with the reason.
     counts: list[int] | None = None  # Training rows of each label.
     target: tuple[float, float] | None = None  # The mean and deviation of a quantity to predict.
+    typical: Typical | None = None  # Of that quantity.
     vocabulary: int | None = None
     reading: dict[str, Any] = field(default_factory=dict)  # From [data].
     language: dict[str, Any] | None = None  # From [model] and [eval].

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sealfed import seeds
+from sealfed.arrays import Floats
 from sealfed.config import DataConfig
 from sealfed.data.cells import Rows
 from sealfed.data.layouts import SPLIT_NAMES
@@ -53,8 +54,10 @@ def by_name(names: pd.Series, most: int | None = None) -> dict[str, Rows]:
     return dict(sites[:most])
 
 
-def at_random(strata: Rows, groups: Rows, config: DataConfig, seed: int) -> dict[str, Rows]:
-    """A group's rows stay together."""
+def at_random(
+    strata: Rows, groups: Rows, config: DataConfig, seed: int, draws: Floats | None = None
+) -> dict[str, Rows]:
+    """A group's rows stay together. With `draws`, its site follows from its own draw."""
     count, random = (
         config.sites or _DEFAULT_SITES,
         np.random.default_rng(seeds.derive(seed, "split")),
@@ -62,10 +65,12 @@ def at_random(strata: Rows, groups: Rows, config: DataConfig, seed: int) -> dict
     strata = strata[np.unique(groups, return_index=True)[1]]
     if count > len(strata):
         raise DataError(f"{len(strata)} rows cannot be split into {count} sites. Lower data.sites.")
-    if config.split == "iid":
+    if config.split != "iid":
+        owners = _dirichlet(strata, count, config.alpha, random, draws)
+    elif draws is None:
         owners = random.permutation(len(strata)) % count
-    else:
-        owners = _dirichlet(strata, count, config.alpha, random)
+    elif len(np.unique(owners := (draws * count).astype(np.intp))) < count:
+        raise DataError(f"The split leaves some of the {count} sites empty. Lower data.sites.")
     digits = len(str(count))
     return {f"site-{n:0{digits}}": rows for n, rows in enumerate(_groups(owners[groups]), 1)}
 
@@ -77,21 +82,27 @@ def hold_out(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
     return shuffled[held:], shuffled[:held]
 
 
-def held_groups(names: list[str], share: float, seed: int) -> np.ndarray:
-    """A group's side depends on its name alone, so it is the same at every site that has it."""
-    return np.array([seeds.derive(seed, "group", name) < share * 2**63 for name in names], bool)
+def draws(names: list[str], purpose: str, seed: int) -> Floats:
+    """From 0 to 1. A group's depends on its name alone, so it is the same at every site."""
+    return np.array([seeds.derive(seed, purpose, name) / 2**63 for name in names])
 
 
 def _order(name: str, rows: Rows) -> tuple[int, float, str]:
     return -len(rows), int(name) if name.isdecimal() else np.inf, name
 
 
-def _dirichlet(labels: Rows, count: int, alpha: float, random: np.random.Generator) -> Rows:
+def _dirichlet(
+    labels: Rows, count: int, alpha: float, random: np.random.Generator, draws: Floats | None
+) -> Rows:
     """Each class is dealt out in shares drawn from Dirichlet(alpha), until no site is empty."""
     owners, classes = np.empty_like(labels), _groups(labels)
     for _ in range(_DIRICHLET_TRIES):
         for rows in classes:
-            owners[rows] = random.choice(count, len(rows), p=random.dirichlet([alpha] * count))
+            shares = random.dirichlet([alpha] * count)
+            if draws is None:
+                owners[rows] = random.choice(count, len(rows), p=shares)
+            else:
+                owners[rows] = shares.cumsum()[:-1].searchsorted(draws[rows])
         if len(np.unique(owners)) == count:
             return owners
     raise DataError(

@@ -1,118 +1,115 @@
-"""A table's columns as inputs: what kind each is, as the sites agree, and its encoding."""
+"""A table's columns as inputs: how the sites agree to use each, and its encoding."""
 
 import logging
-import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
+from sealfed.arrays import Floats
 from sealfed.config import DataConfig
-from sealfed.data import agreeing
+from sealfed.data import agreeing, categories, cells, personal, quantities, scaling, survey
 from sealfed.data.agreeing import Asking
+from sealfed.data.budget import Budget
 from sealfed.data.cells import Column, Rows
+from sealfed.data.differences import Checks
 from sealfed.data.examples import Inputs
+from sealfed.data.holder import Holder
 from sealfed.data.places import listed, loosely
-from sealfed.data.schema import Feature, Schema
+from sealfed.data.quantities import Scale
+from sealfed.data.schema import Feature, Schema, Typical
+from sealfed.data.survey import Survey
 from sealfed.errors import DataError
+from sealfed.state import Tensors
 
 log = logging.getLogger(__name__)
 
-MOST_CATEGORIES, MOST_IF_NAMED = 100, 1000
-
-_FEW = 10  # So few values identify nobody.
-_GLANCE = 200  # Rows that are enough to tell whether values repeat.
-_ID = re.compile(r"(^|[\W_]|[a-z](?=ID|Id))(?i:id|uuid|mrn)s?$|^(?i:id)[\W_]")
-_SERIAL = re.compile(r"(?i)(no|nr|num|number|index|row|key|record|unnamed: 0)\.?$")
 _REMEDY = "name the column in data.categories or data.ignore"
-
-
-class _Survey(NamedTuple):
-    """Counts over one column's training rows, which add up across sites."""
-
-    position: float
-    rows: float
-    numbers: float
-    truths: float
-    words: float
-    dressed: float
-    fractions: float
-    kinds_of_number: float
-    kinds_of_word: float
-    repeats: float
 
 
 class Table:
     def __init__(self, table: pd.DataFrame, names: Sequence[str], config: DataConfig) -> None:
         self._columns = {name: Column.of(table, name, config) for name in names}
-        self.names = list(names)
-        self._categorical = set(config.categories or ())
-        self._named = self._categorical | set(config.features or ())
+        self.names, self._config, self._checks = list(names), config, Checks(config)
+        self._categorical = {*(config.categories or ()), *config.levels}
+        self._named = {*self._categorical, *(config.features or ()), *config.ranges}
+        self.disclosed: dict[str, set[str]] = defaultdict(set)
+        self._compared: set[str] = set()
 
-    def agree(self, rows: Rows) -> Asking[dict[str, Any]]:
-        """The fields of the schema that describe the inputs."""
+    def agree(self, site: Holder, budget: Budget | None) -> Asking[tuple[dict[str, Any], Tensors]]:
+        """The fields of the schema that describe the inputs, and their scaling."""
+        self._compared.add(site.name)
         # Sites may keep their columns in any order.
-        positions = {name: position for position, name in enumerate(self._columns)}
         names = sorted(self._columns, key=lambda name: (loosely(name), name))
-        own = [_survey(self._columns[name], positions[name], rows) for name in names]
-        totals = np.rint((yield from agreeing.total(own))).tolist()
-        surveys = {name: _Survey(*total) for name, total in zip(names, totals, strict=True)}
-
-        numeric = {name for name in names if self._is_numeric(name, surveys[name])}
-        counted = [name for name in names if name not in numeric or _ID.search(name)]
-        sketches = [agreeing.sketch(self._columns[name].keys_at(rows[:20_000])) for name in counted]
-        kinds = dict(
-            zip(counted, map(agreeing.distinct, (yield from agreeing.total(sketches))), strict=True)
-        )
-        reasons = {
-            name: self._objection(name, surveys[name], kinds.get(name, 0), name in numeric)
-            for name in names
+        least = self._config.min_category_rows if budget else None
+        found, sites = yield from survey.take([self._surveyed[n] for n in names], site.rows, least)
+        surveys = dict(zip(names, found, strict=True))
+        unused = {name: why for name in names if (why := self._objection(name, surveys[name]))}
+        features = {
+            name: self._feature(name, surveys[name]) for name in names if name not in unused
         }
-        unused = {name: reason for name, reason in reasons.items() if reason}
 
-        # Only now do any values leave a site, and never those of an identifier or of free text.
-        worded = [name for name in names if name not in numeric and name not in unused]
-        values = dict(zip(worded, (yield from self._values(worded, rows)), strict=True))
-        used = []
-        for name in sorted(names, key=lambda name: surveys[name].position):
-            survey = surveys[name]
-            if name in values:
-                used.append(Feature(name, "category", values[name]))
-            elif name not in unused:
-                gaps = survey.numbers + survey.truths < survey.rows
-                used.append(Feature(name, "boolean" if survey.truths else "number", gaps=gaps))
-        if not used:
+        worded = [name for name, feature in features.items() if feature.kind == "category"]
+        numeric = [feature for feature in features.values() if feature.kind != "category"]
+        part = budget
+        if budget and numeric and set(worded) - self._config.levels.keys():
+            part = budget.take(0.4)
+        values, reasons = yield from self._categories(worded, site, sites, part)
+        features |= {name: replace(features[name], values=values[name]) for name in values}
+        unused |= reasons
+        scales = yield from self._scales(numeric, site, sites, budget)
+        features |= {name: replace(features[name], typical=scales[name].typical) for name in scales}
+
+        order = sorted(names, key=lambda name: surveys[name].counts.position)
+        if not (used := [features[name] for name in order if name not in unused]):
+            reasons_shown = "; ".join(f'"{name}": {why}' for name, why in [*unused.items()][:12])
             raise DataError(
-                f"No column is left to learn from. Not used: {listed(unused) or 'none'}. "
+                f"No column is left to learn from. Not used: {reasons_shown}. "
                 "To learn from text, name its column in data.text."
             )
-        return {
+        width = sum(len(feature.values) or 1 + feature.gaps for feature in used)
+        fields = {
             "kind": "table",
-            "shape": (sum(len(f.values) or 1 + f.gaps for f in used),),
+            "shape": (width,),
             "features": [feature.name for feature in used],
             "columns": used,
             "unused": unused,
         }
+        ordered = [scales[feature.name] for feature in used if feature.name in scales]
+        means, stds = [each.mean for each in ordered], [each.std for each in ordered]
+        return fields, scaling.for_table(means, stds, width)
+
+    def check(self, schema: Schema, sites: Mapping[str, tuple[Rows, Rows]]) -> None:
+        """Name wild cells, and compare with the schema each site that had no part in it."""
+        every_row = {name: np.concatenate(parts) for name, parts in sites.items()}
+        for feature in schema.columns:
+            if feature.typical and feature.kind == "number":
+                column = self._columns[feature.name]
+                for name in sorted(sites.keys() - self._compared):
+                    self._checks.unit(name, column, sites[name][0], feature.typical)
+                self._checks.wild_cells(every_row, column, feature.typical)
 
     def encoded(self, schema: Schema, *, warn: bool = False) -> Inputs:
         """The numbers, a mark for each gap in them, and then one input for each category."""
         plain = [feature for feature in schema.columns if not feature.values]
         worded = [feature for feature in schema.columns if feature.values]
         size = len(next(iter(self._columns.values())).cells)
-        numbers, codes = (
-            torch.empty(size, len(plain)),
-            torch.empty(size, len(worded), dtype=torch.int32),
-        )
+        numbers = torch.empty(size, len(plain))
+        codes = torch.empty(size, len(worded), dtype=torch.int32)
         for index, feature in enumerate(plain):
-            numbers[:, index] = torch.from_numpy(self._columns[feature.name].as_numbers(_REMEDY))
+            numbers[:, index] = torch.from_numpy(self._numbers(feature))
         gaps = [index for index, feature in enumerate(plain) if feature.gaps]
         start, [width] = len(plain) + len(gaps), schema.shape
         for index, feature in enumerate(worded):
             column = self._columns[feature.name]
             found = column.positions(feature.values)
-            if warn and (new := column.keys_at(np.flatnonzero(found < 0))):
+            unseen = column.keys_at(np.flatnonzero(found < 0)) if warn else []
+            if new := [value for value in unseen if value not in cells.UNKNOWN]:
                 log.warning(
                     '"%s" holds %s, which training never saw: taken as missing.',
                     feature.name,
@@ -132,53 +129,77 @@ class Table:
 
         return inputs
 
-    def _is_numeric(self, name: str, survey: _Survey) -> bool:
-        """If it is mostly numbers, its words are mistakes, and encoding it will name the first."""
-        numbers, words = survey.numbers + survey.dressed, survey.words - survey.dressed
-        varied = survey.kinds_of_number > max(_FEW, survey.kinds_of_word)
-        return name not in self._categorical and (numbers >= words or varied)
+    @cached_property
+    def _surveyed(self) -> dict[str, tuple[Column, personal.Screen, int]]:
+        return {
+            name: (column, personal.Screen(column), position)
+            for position, (name, column) in enumerate(self._columns.items())
+        }
 
-    def _objection(self, name: str, survey: _Survey, kinds: float, numeric: bool) -> str | None:
-        filled = survey.numbers + survey.truths + survey.words
-        if not filled:
+    def _objection(self, name: str, found: Survey) -> str | None:
+        if name in self._config.levels or name in self._config.ranges:
+            return None
+        if found.is_empty:
             return "empty"
         if name in self._named:
-            if not numeric and kinds > 1.2 * MOST_IF_NAMED:
-                raise DataError(
-                    f'Column "{name}" has over {MOST_IF_NAMED:,} different values, which is too '
-                    "many for categories. Group them, or leave the column out."
-                )
             return None
-        serial = _SERIAL.search(name) and not survey.repeats and filled > 2 * _FEW
-        if not survey.fractions and (serial or (_ID.search(name) and kinds > _FEW)):
-            return "an identifier"
-        if not numeric and kinds > min(MOST_CATEGORIES, max(_FEW, filled / 2)):
-            return "too many different values for categories"
-        return None
+        return found.objection or (personal.IDENTIFIER if found.mixes_codes else None)
 
-    def _values(self, names: Sequence[str], rows: Rows) -> Asking[list[list[str]]]:
-        own = [
-            [n, key] for n, name in enumerate(names) for key in self._columns[name].keys_at(rows)
-        ]
-        values: list[list[str]] = [[] for _ in names]
-        for (index, key), _ in (yield from agreeing.union(own)) if names else ():
-            values[index].append(key)
-        return values
+    def _feature(self, name: str, found: Survey) -> Feature:
+        if name in self._categorical:
+            return Feature(name, "category")
+        gaps = bool(found.counts.gaps)
+        if found.objection == personal.DATE:
+            return Feature(name, "date", gaps=found.counts.gaps > found.counts.words)
+        if not found.is_numeric and name not in self._config.ranges:
+            return Feature(name, "category")
+        return Feature(name, "boolean" if found.counts.truths else "number", gaps=gaps)
 
+    def _numbers(self, feature: Feature) -> Floats:
+        column = self._columns[feature.name]
+        return column.days if feature.kind == "date" else column.as_numbers(_REMEDY)
 
-def _survey(column: Column, position: int, rows: Rows) -> _Survey:
-    numbers = column.numbers[rows]
-    numbers = numbers[~np.isnan(numbers)]
-    kinds, words = len(np.unique(numbers[:_GLANCE])), rows[column.words[rows]]
-    return _Survey(
-        position,
-        len(rows),
-        len(numbers),
-        int(np.count_nonzero(column.truths[rows] >= 0)),
-        len(words),
-        int(np.count_nonzero(column.dressed[words])),
-        bool((numbers != np.rint(numbers)).any()),
-        kinds,
-        len(np.unique(column.codes[words[:_GLANCE]])) if len(words) else 0,
-        len(numbers[:_GLANCE]) - kinds + len(words),
-    )
+    def _categories(
+        self, names: Sequence[str], site: Holder, sites: int, budget: Budget | None
+    ) -> Asking[tuple[dict[str, list[str]], dict[str, str]]]:
+        """Each column's values, and the reason for each column that has none."""
+        levels, least = self._config.levels, self._config.min_category_rows
+        values = {name: cells.sorted_keys(levels[name]) for name in names if name in levels}
+        if not (columns := {name: self._columns[name] for name in names if name not in levels}):
+            return values, {}
+        own = categories.candidates(columns, site, least, self._named, budget)
+        offers, unused = yield from categories.offers(own, least, self._named, sites)
+        if not offers:
+            return values, unused
+
+        # Only now do any values leave a site.
+        offered: dict[str, list[str]] = {name: [] for name in offers}
+        order = list(offers)
+        for name in order:
+            self.disclosed[name].update(offers[name])
+        items = [[index, value] for index, name in enumerate(order) for value in offers[name]]
+        for (index, value), _ in (yield from agreeing.union(items)):
+            offered[order[index]].append(value)
+        for name, found in offered.items():
+            if not found:
+                unused[name] = categories.RARE
+            elif len(found) > categories.limit(name in self._named):
+                unused[name] = categories.TOO_MANY
+            else:
+                values[name] = found
+        return values, unused
+
+    def _scales(
+        self, features: Sequence[Feature], site: Holder, sites: int, budget: Budget | None
+    ) -> Asking[dict[str, Scale]]:
+        ranges = self._config.ranges
+        given = {f.name: Scale.of_range(*ranges[f.name]) for f in features if f.name in ranges}
+        rest = [feature for feature in features if feature.name not in given]
+
+        def check(index: int, typical: Typical | None) -> None:
+            if rest[index].kind == "number":
+                self._checks.unit(site.name, self._columns[rest[index].name], site.rows, typical)
+
+        columns = list(map(self._numbers, rest))
+        found = yield from quantities.scales(columns, site.rows, sites, budget, check)
+        return given | {feature.name: scale for feature, scale in zip(rest, found, strict=True)}

@@ -1,6 +1,7 @@
 """The column to predict: classes or a quantity, agreed on from the sites' training rows."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,27 @@ import pandas as pd
 import torch
 
 from sealfed.config import DataConfig
-from sealfed.data import agreeing, cells, scaling
+from sealfed.data import agreeing, cells, noisy, personal, quantities
 from sealfed.data.agreeing import Asking
+from sealfed.data.budget import Budget
 from sealfed.data.cells import Column, Mask, Rows
-from sealfed.data.schema import Schema
+from sealfed.data.differences import Checks
+from sealfed.data.holder import Holder
+from sealfed.data.places import at, listed
+from sealfed.data.quantities import Scale
+from sealfed.data.schema import Schema, Typical
 from sealfed.errors import DataError
 
 MOST_CLASSES = 10_000
-
 _FEW = 20  # So few whole numbers are classes, whatever their values.
 _REMEDY = 'set data.task = "classification"'
+_LIST = r"""^\[\s*(["'].*["']\s*,\s*["'].*["'])\s*\]$"""
 
 
 def merged(labels: pd.Series, config: DataConfig) -> pd.Series:
     """The labels under the names that data.labels gives them, and NaN where there is none."""
     column = Column.of(labels.to_frame(), str(labels.name), config)
+    _require_one_each(column)
     renamed = {
         key: name
         for name, values in (config.labels or {}).items()
@@ -42,8 +49,10 @@ def merged(labels: pd.Series, config: DataConfig) -> pd.Series:
 
 class Targets:
     def __init__(self, labels: pd.Series, config: DataConfig) -> None:
-        self._column, self._config = Column(labels), config
+        self._column, self._config, self._checks = Column(labels), config, Checks(config)
         self.name = self._column.name
+        self.disclosed: set[str] = set()
+        self._compared: set[str] = set()
         self._positions: dict[tuple[str, ...], Rows] = {}  # All simulated sites ask for the same.
 
     @property
@@ -55,40 +64,63 @@ class Targets:
             return np.searchsorted(bands, column.numbers)
         return column.positions(sorted(set(column.keys), key=_order))
 
-    def agree(self, rows: Rows, *, tabular: bool) -> Asking[dict[str, Any]]:
+    def agree(
+        self, site: Holder, budget: Budget | None, *, tabular: bool
+    ) -> Asking[dict[str, Any]]:
         """The fields of the schema that describe the label."""
-        column, name = self._column, self._column.name
-        numbers = column.numbers[rows]
-        numbers = numbers[~np.isnan(numbers)]
-        if np.isinf(numbers).any():
-            column.as_numbers("remove the row")
-        own = [len(rows) - len(numbers), len(numbers), bool((numbers % 1).any())]
-        sketch = agreeing.sketch(column.keys_at(rows[: 5 * MOST_CLASSES]))
-        words, count, fractions, *marks = yield from agreeing.total([*own, *sketch])
-        task, kinds = self._config.task, agreeing.distinct(np.array(marks))
-        if task is None and not self._config.labels and count >= 10 * words:
-            column.as_numbers(_REMEDY)
-            task = "regression" if fractions else None
-            if tabular and not fractions and kinds > _FEW:
-                # Classes are numbered from 0 or 1 with few gaps. Ages and prices are not.
-                beyond = (numbers < 0) | (numbers > 1.25 * kinds) | (kinds == np.inf)
-                task = "regression" if (yield from agreeing.total(beyond.any())) else None
-        if task == "regression":
-            values = torch.from_numpy(column.as_numbers(_REMEDY)[rows, None])
-            mean, std = scaling.mean_and_std((yield from agreeing.total(scaling.moments(values))))
-            return {"label": name, "classes": 1, "target": (float(mean), float(std))}
-        return (yield from self.classes_of(rows))
+        is_quantity, sites = yield from self._is_quantity(site.rows, bool(budget), tabular)
+        if not is_quantity:
+            part = budget and budget.take(0.1 if tabular else 0.5)
+            return (yield from self.classes_of(site, part))
 
-    def classes_of(self, rows: Rows) -> Asking[dict[str, Any]]:
-        labels = yield from self._spellings(rows)
-        own_counts = np.bincount(self.classes(labels)[rows], minlength=len(labels))
-        counts = np.rint((yield from agreeing.total(own_counts))).astype(int).tolist()
-        return {
-            "label": self._column.name,
-            "classes": len(labels),
-            "labels": labels,
-            "counts": counts,
-        }
+        def check(index: int, typical: Typical | None) -> None:
+            self._compared.add(site.name)
+            self._checks.unit(site.name, self._column, site.rows, typical)
+
+        values = self._column.as_numbers(_REMEDY)
+        if self.name in self._config.ranges:
+            scale = Scale.of_range(*self._config.ranges[self.name])
+        else:
+            part = budget and budget.take(0.25)
+            [scale] = yield from quantities.scales([values], site.rows, sites, part, check)
+        target = scale.mean, scale.std
+        return {"label": self.name, "classes": 1, "target": target, "typical": scale.typical}
+
+    def classes_of(self, site: Holder, budget: Budget | None) -> Asking[dict[str, Any]]:
+        if self._config.classes:
+            keys = cells.keys(pd.Series(self._config.classes, dtype=object))
+            spellings = dict(zip(keys, self._config.classes, strict=True))
+            labels = [spellings[key] for key in sorted(spellings, key=_order)]
+        else:
+            labels = yield from self._labels(site, bool(budget))
+        classes = self.classes(labels)[site.rows]
+        own = np.bincount(classes[classes >= 0], minlength=len(labels))
+        if budget:
+            counts = yield from noisy.counts(own, budget)
+        else:
+            counts = np.rint((yield from agreeing.total(own))).astype(int).tolist()
+        if not self._config.classes:
+            # A label's only holder may have left since, as one does whose labels differ.
+            held = np.array(counts)
+            if budget:
+                held = yield from agreeing.total(own >= self._config.min_category_rows)
+            labels = [label for label, count in zip(labels, held, strict=True) if count > 0.5]
+            counts = [count for count, kept in zip(counts, held, strict=True) if kept > 0.5]
+        counts = [max(1, count) for count in counts]
+        return {"label": self.name, "classes": len(labels), "labels": labels, "counts": counts}
+
+    def check(self, schema: Schema, sites: Mapping[str, tuple[Rows, Rows]]) -> None:
+        """Name wild cells, and compare with the schema each site that had no part in it."""
+        column, labels = self._column, schema.labels or []
+        for name in sorted(sites.keys() - self._compared):
+            train, _ = sites[name]
+            self._checks.unit(name, column, train, schema.typical)
+            if labels and (unknown := np.count_nonzero(self.classes(labels)[train] < 0)):
+                known = list(cells.keys(pd.Series(labels, dtype=object)))
+                self._checks.unknown_labels(name, column, train, int(unknown), known)
+        if schema.typical:
+            every_row = {name: np.concatenate(parts) for name, parts in sites.items()}
+            self._checks.wild_cells(every_row, column, schema.typical)
 
     def encoded(self, schema: Schema) -> tuple[torch.Tensor, Mask]:
         """Each row's target, and whether it has one that the model can give."""
@@ -105,18 +137,53 @@ class Targets:
             self._positions[known] = self._column.positions(list(cells.keys(pd.Series(known))))
         return self._positions[known]
 
-    def _spellings(self, rows: Rows) -> Asking[list[Any]]:
+    def _is_quantity(self, rows: Rows, private: bool, tabular: bool) -> Asking[tuple[bool, int]]:
+        """Also returns the number of sites."""
+        column, config = self._column, self._config
+        numbers = column.numbers[rows]
+        numbers = numbers[~np.isnan(numbers)]
+        if np.isinf(numbers).any():
+            column.as_numbers("remove the row")
+        own = np.array([len(rows) - len(numbers), len(numbers), np.count_nonzero(numbers % 1)])
+        distinct = np.unique(numbers[: 5 * MOST_CLASSES])
+        marks = agreeing.sketch(map(repr, distinct.tolist()))
+        if private:
+            # Under differential privacy, each site judges by its own rows and says yes or no.
+            own, marks = own >= config.min_category_rows, np.zeros(0)
+            own[2] |= tabular and len(distinct) > _FEW and _is_beyond(numbers, len(distinct))
+        words, count, fractions, mapped, sites, *marks = yield from agreeing.total(
+            [*own, bool(config.labels), 1, *marks]
+        )
+        if config.task or config.classes or mapped > 0.5 or count < 10 * words:
+            return config.task == "regression", round(sites)
+        column.as_numbers(_REMEDY)
+        if fractions > 0.5 or private or not tabular:
+            return fractions > 0.5, round(sites)
+        if (kinds := agreeing.distinct(np.array(marks))) <= _FEW:
+            return False, round(sites)
+        return bool((yield from agreeing.total(_is_beyond(numbers, kinds)))), round(sites)
+
+    def _labels(self, site: Holder, private: bool) -> Asking[list[Any]]:
         """Each label in its most common spelling."""
-        column, own = self._column, dict[str, Any]()
-        for code, _ in Counter(column.codes[rows].tolist()).most_common():
-            own.setdefault(column.keys[code], column.spellings[code])
-        _require_classes(column.name, max(2, len(own)))
-        found = yield from agreeing.union(own.values())
+        column, own = self._column, self._own_labels(site, private)
+        self._compared.add(site.name)
+        self.disclosed.update(map(str, own.values()))
+        # Every site sends None, so its count is the number of sites.
+        found = yield from agreeing.union([*own.values(), None])
+        sites = next(count for spelling, count in found if spelling is None)
+        found = [each for each in found if each[0] is not None]
         found.sort(key=lambda each: (each[1], -len(str(each[0]))))
-        spellings = [spelling for spelling, _ in found]
-        labels = dict(zip(cells.keys(pd.Series(spellings, dtype=object)), spellings, strict=True))
+        keys = cells.keys(pd.Series([spelling for spelling, _ in found], dtype=object))
+        labels, others = dict[str, Any](), Counter(dict.fromkeys(own, -1))
+        for key, (spelling, count) in zip(keys, found, strict=True):
+            labels[key] = spelling
+            others[key] += count
+        usual = [key for key in others if 2 * others[key] > sites - 1]
+        self._checks.labels(site.name, column, site.rows, own, usual)
+        if private:
+            self._require_common(site, list(labels.values()))
         # A site that checks its data alone may well have only one class.
-        if found[-1][1] > 1 or len(labels) > 1:
+        if sites > 1 or len(labels) != 1:
             _require_classes(column.name, len(labels))
         seen: dict[str, str] = {}
         for key in labels:
@@ -126,6 +193,57 @@ class Targets:
                     f"same, merge them in data.labels, and if not, {_REMEDY}."
                 )
         return [labels[key] for key in sorted(labels, key=_order)]
+
+    def _own_labels(self, site: Holder, private: bool) -> dict[str, Any]:
+        """By key, the spellings that this site will send."""
+        column, own = self._column, dict[str, Any]()
+        least = self._config.min_category_rows if private else 1
+        for code, count in Counter(column.codes[site.rows].tolist()).most_common():
+            if count >= least:
+                own.setdefault(column.keys[code], column.spellings[code])
+        _require_classes(column.name, max(2, len(own)))
+        if not self._config.task and column.words[site.rows].any():
+            is_text = len(own) > max(_FEW, 0.9 * len(site.rows))
+            if is_text or len(personal.without_contacts(list(own))) < len(own):
+                raise DataError(
+                    f'Site "{site.name}": the label "{column.name}" looks like free text or '
+                    "people's details, and every site would learn each of its values. "
+                    f"Check data.label. If these are classes, {_REMEDY}."
+                )
+        return own
+
+    def _require_common(self, site: Holder, labels: list[Any]) -> None:
+        """A lone row is left out. So no row can decide which labels a finished model has."""
+        codes, keys = self._column.merged
+        found, counts = np.unique(
+            codes[site.rows[self.classes(labels)[site.rows] < 0]], return_counts=True
+        )
+        if rare := keys[found[counts > 1]].tolist():
+            raise DataError(
+                f'Site "{site.name}": under differential privacy a label must be public, but no '
+                f"site has {self._config.min_category_rows} rows of {listed(rare)}. List all the "
+                "labels in data.classes."
+            )
+
+
+def _require_one_each(column: Column) -> None:
+    if column.is_plain:
+        return
+    several = column.matches(_LIST)
+    if column.cells.dtype == object:
+        several = several | column.cells.map(pd.api.types.is_list_like).to_numpy(bool)
+    if several.any():
+        first = int(several.argmax())
+        raise DataError(
+            f'{at(column.cells.index[first])}: the label "{column.name}" holds a list, '
+            f"{str(column.cells.iloc[first])[:60]}, but a row can have only one label. Give each "
+            "label a column of 0 and 1, and name one of those in data.label."
+        )
+
+
+def _is_beyond(numbers: np.ndarray, kinds: float) -> bool:
+    """Classes are numbered from 0 or 1 with few gaps. Ages and prices are not."""
+    return bool(((numbers < 0) | (numbers > 1.25 * kinds) | (kinds == np.inf)).any())
 
 
 def _order(key: str) -> tuple[float, str]:

@@ -12,9 +12,11 @@ import torch
 import xxhash
 
 from sealfed.data.agreeing import Asking
-from sealfed.data.cells import Rows
+from sealfed.data.budget import Budget
 from sealfed.data.examples import Inputs
+from sealfed.data.holder import Holder
 from sealfed.data.schema import Schema
+from sealfed.state import Tensors
 
 # Thai, kana and Chinese are written without spaces, so each character is a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
@@ -28,7 +30,7 @@ class Words:
         self._column, self._length, self._vocabulary = column, length, vocabulary
         self.names = [str(column.name)]
 
-    def agree(self, rows: Rows) -> Asking[dict[str, Any]]:
+    def agree(self, site: Holder, budget: Budget | None) -> Asking[tuple[dict[str, Any], Tensors]]:
         """The config settles everything."""
         yield from ()
         return {
@@ -36,7 +38,7 @@ class Words:
             "shape": (self._length,),
             "features": self.names,
             "vocabulary": self._vocabulary,
-        }
+        }, {}
 
     def encoded(self, schema: Schema, *, warn: bool = False) -> Inputs:
         """The numbers of each text's first words, from 1 up, and then 0 for padding."""

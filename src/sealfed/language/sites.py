@@ -38,7 +38,7 @@ class Corpus:
             tables = pool.read(data, forms.expected(data), as_text=True)
             self.form = forms.resolved(data, tables[0].rows.columns)
             sources.require(tables[0].rows, forms.needed(self.form))
-            self._pool = pool.divide(tables, data, self.form.label, config.seed, own)
+            self._pool = pool.divide(tables, config, self.form.label, own)
         else:
             self._pool = _from_python(given, forms.expected(data))
             self.form = forms.resolved(data, self._pool.table.columns)
@@ -69,12 +69,14 @@ class Corpus:
         return self._pool.digest(name, forms.needed(self.form))
 
     def disclosed(self) -> dict[str, list[str]]:
+        if self._targets and self._targets.disclosed:
+            return {self._targets.name: sorted(self._targets.disclosed)}
         return {}
 
     def agree(self, name: str, budget: Budget | None) -> Asking[tuple[Schema, Tensors]]:
         label: dict[str, Any] = {"classes": None}
         if self._targets:
-            label = yield from self._targets.classes_of(self._pool.sites[name][0])
+            label = yield from self._targets.classes_of(self._pool.holder(name), budget)
         return Schema((), kind="language", **label), {}
 
     def described(self, schema: Schema) -> Schema:
@@ -96,6 +98,8 @@ class Corpus:
         labels = (
             self._targets.classes(schema.labels or []) if self._targets else np.zeros(len(table))
         )
+        if self._targets:
+            self._targets.check(schema, self._pool.sites)
         self.left_out[UNSEEN_LABEL] = int(np.count_nonzero(labels < 0))
         for name, parts in self._pool.sites.items():
             known = (rows[labels[rows] >= 0] for rows in parts)
