@@ -14,6 +14,7 @@ from torch import nn
 import sealfed
 from sealfed import ConfigError, models
 from sealfed.privacy import accountant, noise
+from sealfed.privacy.account import Use
 
 
 def private(method="fedavg", rounds=2, privacy=None, **options):
@@ -92,7 +93,7 @@ def test_epsilon_bounds_the_exact_one_of_the_gaussian_mechanism():
         )
 
     exact = optimize.brentq(lambda epsilon: delta(epsilon) - 1e-5, 0, 10)
-    assert exact < accountant.epsilon(((8.0, 1.0, 16),), 1e-5) < 1.15 * exact
+    assert exact < accountant.epsilon((Use(8.0, 1.0, 16),), 1e-5) < 1.15 * exact
 
 
 @pytest.mark.parametrize("method", ["fedavg", "ditto", "finetune", "fedper", "local"])
@@ -139,7 +140,8 @@ def test_an_adapter_trains_privately(llama, method):
     settings = tiny.settings(llama, method, privacy={"noise": 0.01}, train={"steps": 4})
     summary = sealfed.run(settings, sites=tiny.colour_sites()).summary
     assert summary["global"]["loss"] < summary["base"]["loss"]
-    assert summary["privacy"]["sites"]["north"] == accountant.epsilon(((0.01, 4 / 6, 8),), 1e-5)
+    spent = accountant.epsilon((Use(0.01, 4 / 6, 8),), 1e-5)
+    assert summary["privacy"]["sites"]["north"] == spent
 
 
 def test_what_no_epsilon_would_cover_is_refused():

@@ -8,17 +8,18 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 
 from sealfed import methods, models, seeds, terms
 from sealfed.config import Config
 from sealfed.data import examples, scaling
 from sealfed.data.agreeing import Asking
 from sealfed.data.budget import Budget
-from sealfed.data.examples import SiteData
+from sealfed.data.examples import Examples, SiteData
 from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, DataError, explain
 from sealfed.methods.base import Method
-from sealfed.names import TEXT_MODELS
+from sealfed.names import SELECTIVE_METHODS, TEXT_MODELS
 from sealfed.setups import Seat, Setup
 from sealfed.state import State, Tensors
 from sealfed.supervised import Loss, Supervised
@@ -65,6 +66,11 @@ class Study(Setup):
             for name, parameter in self.trainer.model.named_parameters()
             if not parameter.requires_grad and "original_module" not in name
         ]
+        live = self.trainer.model.state_dict()
+        frozen += [
+            live[name].flatten()[:4].to("cpu", torch.bfloat16).tolist()
+            for name in self.trainer.weights.constants
+        ]
         return {
             "the model's shape": terms.digest(shapes),
             "the model's frozen weights": terms.digest(frozen),
@@ -106,6 +112,8 @@ class Draft:
             data = self.holdings.examples(schema)
             torch.manual_seed(seeds.derive(self.config.seed, "model"))
             setup = self.equip(schema)
+            if setup.config.privacy.on or self.method.adds_noise:
+                _guard(setup.trainer)
             for name, site in data.items():
                 _rehearse(setup.trainer, name, site, schema)
             start = _first_state(self.method, setup)
@@ -123,6 +131,8 @@ def prepare(
 ) -> Draft:
     given = {"model": model, "sites": sites, "loss": loss, "method": method}
     chosen = methods.resolve(method or config.method.name)
+    if method is not None:
+        config = _checked_for(config, chosen)
     holdings: Holdings
     equip: Callable[[Schema], Setup]
     if config.model.pretrained:
@@ -177,13 +187,34 @@ def _with(config: Config, section: str, **changes: Any) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=changes)})
 
 
+def _checked_for(config: Config, method: Method) -> Config:
+    """A built-in method from Python must pass the checks that its name in the config would."""
+    name = methods.built_in_name(method)
+    if name is None:
+        return config
+    named = _with(config, "method", name=name)
+    Config(**{key: getattr(named, key) for key in named.model_fields_set})
+    # The server and the sites take steps in clear only for the method that the config names.
+    return named if name in SELECTIVE_METHODS else config
+
+
+def _guard(trainer: Trainer) -> None:
+    for name, layer in trainer.model.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._NormBase) and layer.track_running_stats:
+            raise _statistic(f"{name}.running_mean".lstrip("."))
+    trainer.weights.guard()
+
+
+def _statistic(name: str) -> ConfigError:
+    return ConfigError(
+        f'The model\'s "{name}" is a statistic of the data, which noise on the parameters would '
+        "not protect. Keep only constants in buffers. In place of batch normalisation, use "
+        "nn.GroupNorm."
+    )
+
+
 def _first_state(method: Method, setup: Setup) -> State:
     weights = setup.trainer.weights
-    if weights.buffers and (setup.config.privacy.on or method.adds_noise):
-        raise ConfigError(
-            f'The model\'s "{weights.buffers[0]}" is a statistic of the data, which noise on the '
-            "parameters would not protect. In place of batch normalisation, use nn.GroupNorm."
-        )
     private = method.private(setup.config.method, weights) if method.private else ()
     initial = weights.read()
     return State(
@@ -196,11 +227,30 @@ def _rehearse(trainer: Trainer, name: str, site: SiteData, schema: Schema) -> No
     if not len(site.train):
         raise DataError(f'Site "{name}" has no training examples.')
     for part in filter(len, (site.train, site.test)):
+        scaled = scaling.applied(scaling.NEUTRAL if schema.scaled else {}, part)
         try:
-            trainer.rehearse(scaling.applied(scaling.NEUTRAL if schema.scaled else {}, part))
+            with trainer.weights.restored():
+                trainer.rehearse(scaled)
+            with trainer.weights.restored():
+                changed = _changed_constants(trainer, scaled)
         except DataError:
             raise
         except Exception as error:
             raise ConfigError(
                 f'The model and the loss do not fit the data of site "{name}". {explain(error)}'
             ) from error
+        if changed:
+            raise _statistic(changed[0])
+
+
+@torch.no_grad()
+def _changed_constants(trainer: Trainer, examples: Examples) -> list[str]:
+    """Training would undo every change to these, so the model could not work as it was meant to."""
+    names, model = trainer.weights.constants, trainer.model
+    if not names:
+        return []
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items() if name in names}
+    model.train()
+    list(trainer.losses(examples, examples.trial_rows()))
+    after = model.state_dict()
+    return [name for name in names if not torch.equal(before[name], after[name])]

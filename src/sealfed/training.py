@@ -108,7 +108,8 @@ class Trainer(ABC):
             if anchor and course.pull and name in anchor
         ]
         first = 1 + course.rounds_trained * self.steps(size)
-        with course.gradients(self, examples, live, self.steps(size, course.epochs)) as steps:
+        gradients = course.gradients(self, examples, live, self.steps(size, course.epochs))
+        with self.weights.restored(), gradients as steps:
             for step, _ in enumerate(steps, first):
                 if course.penalty:
                     course.penalty(live).backward()
@@ -117,7 +118,7 @@ class Trainer(ABC):
                         parameter.grad = torch.zeros_like(parameter)
                     parameter.grad.add_(parameter.detach() - target, alpha=course.pull)
                 optimizer(lr * min(1, step / (config.warmup_steps or 1)))
-        return self.weights.read(start)
+            return self.weights.read(start)
 
     def steps(self, size: int, epochs: int | None = None) -> int:
         """In one training on `size` examples: as the config says, or for so many epochs."""
@@ -143,7 +144,8 @@ class Trainer(ABC):
         """Of the loss on a random batch, with respect to the parameters in `state`."""
         self.weights.load(state)
         self.model.train()
-        self.backward(examples, torch.randperm(len(examples))[:rows])
+        with self.weights.restored():
+            self.backward(examples, torch.randperm(len(examples))[:rows])
         return self.weights.gradients()
 
     @torch.no_grad()
@@ -152,7 +154,9 @@ class Trainer(ABC):
         if state:
             self.weights.load(state)
         self.model.eval()
-        sums = self._sums(examples, torch.arange(min(rows, len(examples)) if state else 0), final)
+        chosen = torch.arange(min(rows, len(examples)) if state else 0)
+        with self.weights.restored():
+            sums = self._sums(examples, chosen, final)
         finite = abs(sums["loss"]) < torch.finfo(torch.float32).max
         return sums | {"loss": sums["loss"] if finite else 0.0, "diverged": not finite}
 

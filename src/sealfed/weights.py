@@ -1,7 +1,10 @@
 """A model's state as plain tensors, which is the form in which methods handle it."""
 
 import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -12,6 +15,48 @@ from sealfed.errors import ConfigError
 from sealfed.state import Tensors
 
 
+class Snapshot:
+    """A model's parameters, buffers and attributes as they are now.
+
+    Values are copied, since a write through `.data` leaves no trace in a tensor's version counter.
+    Tensors in `uncopied` are too large for that, so a change to one is refused.
+    """
+
+    def __init__(self, model: nn.Module, uncopied: Iterable[torch.Tensor] = ()) -> None:
+        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            (table, dict(table))
+            for module in model.modules()
+            for table in (vars(module), module._parameters, module._buffers, module._modules)
+        ]
+        values = (value for _, saved in self._tables for value in saved.values())
+        self._storage = {each: each.data for each in values if isinstance(each, torch.Tensor)}
+        self._versions = {tensor: tensor._version for tensor in uncopied}
+        self._copies = [
+            (data, data.clone())
+            for each, data in self._storage.items()
+            if each not in self._versions
+        ]
+
+    def restore(self) -> None:
+        for table, saved in self._tables:
+            table.clear()
+            table.update(saved)
+        for tensor, data in self._storage.items():
+            tensor.data = data
+        for data, values in self._copies:
+            # An expanded tensor, such as a model's position ids, cannot be written to.
+            if data.layout != torch.strided or 0 not in data.stride():
+                data.copy_(values)
+            elif data.numel():
+                first = tuple(slice(None) if stride else slice(1) for stride in data.stride())
+                data[first].copy_(values[first])
+        if any(tensor._version != version for tensor, version in self._versions.items()):
+            raise ConfigError(
+                "The base model changes its own frozen weights as it runs, which no noise would "
+                "cover. Use another model, or remove [privacy]."
+            )
+
+
 class Weights:
     """The parameters that train and the buffers that can change. Tied tensors appear once.
 
@@ -19,6 +64,8 @@ class Weights:
     """
 
     file = "model.safetensors"
+    guarded = False
+    constants: Iterable[str] = ()  # The buffers of a guarded model.
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -38,6 +85,27 @@ class Weights:
         if not self.parameters:
             raise ConfigError("The model has no parameters to train.")
         self.buffers = [name for name in self.aliases if name not in self.parameters]
+
+    def guard(self) -> None:
+        """From now on only the optimiser changes the model, as differential privacy assumes.
+
+        Buffers become constants, which are never sent, so no rounding or noise reaches them.
+        """
+        self.guarded, self.constants, self.buffers = True, self.buffers, []
+        self.aliases = {name: self.aliases[name] for name in self.parameters}
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.model)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Leaves a guarded model as it was found."""
+        snapshot = self.snapshot() if self.guarded else None
+        try:
+            yield
+        finally:
+            if snapshot:
+                snapshot.restore()
 
     def read(self, loaded: Tensors | None = None) -> Tensors:
         """A copy. Given what was `loaded`, it keeps the low bits that the model could not hold."""

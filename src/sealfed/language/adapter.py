@@ -16,9 +16,10 @@ from sealfed.language import parts
 from sealfed.language.attach import WEIGHTS_FILE
 from sealfed.lowrank import A, B
 from sealfed.state import Tensors
-from sealfed.weights import Weights
+from sealfed.weights import Snapshot, Weights
 
 _PREFIX, _ACTIVE = "base_model.model.", "default"
+_MOST_COPIED = 2**26  # Frozen values, in a snapshot.
 
 
 class Adapter(Weights):
@@ -60,6 +61,12 @@ class Adapter(Weights):
         self.parameters = self._trainable()
         for name, live in parts.head(dict(self.parameters)).items():
             live.detach().copy_(state[name])
+
+    def snapshot(self) -> Snapshot:
+        """A second copy of a large base may not fit, and it runs only transformers' own code."""
+        frozen = [each for each in self.model.parameters() if not each.requires_grad]
+        is_large = sum(each.numel() for each in frozen) > _MOST_COPIED
+        return Snapshot(self.model, uncopied=frozen if is_large else ())
 
     def gradients(self) -> Tensors:
         found = super().gradients()

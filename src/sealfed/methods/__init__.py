@@ -42,4 +42,10 @@ def resolve(source: MethodSource) -> Method:
         return found
     if not callable(found):
         raise ConfigError(f"A method is a function or a Method, not a {type(found).__name__}.")
-    return Method(found)
+    return next((each for each in BUILT_IN.values() if each.round is found), Method(found))
+
+
+def built_in_name(method: Method) -> str | None:
+    """Of the built-in method whose round this one plays."""
+    alike = [name for name, each in BUILT_IN.items() if each.round is method.round]
+    return max(alike, key=lambda name: BUILT_IN[name] == method, default=None)

@@ -14,11 +14,10 @@ logging.root.addHandler(_placeholder := logging.NullHandler())
 try:
     from opacus import GradSampleModule
     from opacus.accountants import RDPAccountant
-    from opacus.optimizers import DPOptimizer
 finally:
     logging.root.removeHandler(_placeholder)
 
-__all__ = ["DPOptimizer", "GradSampleModule", "epsilon", "noise_for"]
+__all__ = ["GradSampleModule", "epsilon", "noise_for"]
 
 # Any orders give a true bound. Opacus's own are slower, and end too early for an ε below 0.3.
 _ORDERS = [1.01, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, *range(4, 21), 24, 28, 32, 48, 64, 128, 512]

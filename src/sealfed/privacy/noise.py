@@ -19,6 +19,10 @@ def uniform(count: int) -> torch.Tensor:
     return torch.from_numpy((words >> 12).view(np.int64)).double().add_(0.5).mul_(2.0**-52)
 
 
+def seeds(count: int) -> list[int]:
+    return [secrets.randbits(63) for _ in range(count)]
+
+
 def gaussian(like: torch.Tensor, std: float) -> torch.Tensor:
     pairs = -(-like.numel() // 2)
     total = torch.zeros(2, pairs, dtype=torch.float64)
