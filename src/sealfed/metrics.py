@@ -46,10 +46,23 @@ def class_scores(sums: Mapping[str, Any]) -> Scores:
     return scores
 
 
-def error_sums(outputs: torch.Tensor, targets: torch.Tensor) -> Sums:
+def error_sums(outputs: torch.Tensor, targets: torch.Tensor, final: bool) -> Sums:
     errors, targets = (outputs - targets).double().nan_to_num(0, 0, 0), targets.double()
-    parts = errors.square(), errors.abs(), targets, targets.square()
-    return {"errors": np.array([float(part.sum().clamp(-1e30, 1e30)) for part in parts])}
+    sums: Sums = {"errors": _totals(errors.square(), errors.abs(), targets, targets.square())}
+    if final:
+        sums["covariance"] = _totals(errors, errors * targets)
+    return sums
+
+
+def correlation(sums: Mapping[str, Any]) -> float:
+    """Pearson's, of predictions and labels, from final sums. It is 0 if either is constant."""
+    squared, _, mean, square = sums["errors"] / sums["count"]
+    bias, product = sums["covariance"] / sums["count"]
+    variance, with_errors = square - mean**2, product - bias * mean
+    of_predictions = variance + 2 * with_errors + squared - bias**2
+    if min(variance, of_predictions) < 1e-9:
+        return 0.0
+    return float((variance + with_errors) / (variance * of_predictions) ** 0.5)
 
 
 def error_scores(sums: Mapping[str, Any], std: float) -> Scores:
@@ -74,6 +87,10 @@ def _curves(logits: torch.Tensor, labels: torch.Tensor) -> Any:
         places = ((odds + 1) / 2 * bins).clamp(0, bins - 1).long()
         curves.append(_counted((labels == index) * bins + places, 2 * bins).reshape(2, bins))
     return np.stack(curves)
+
+
+def _totals(*parts: torch.Tensor) -> Any:
+    return np.array([float(part.sum().clamp(-1e30, 1e30)) for part in parts])
 
 
 def _counted(values: torch.Tensor, size: int) -> Any:

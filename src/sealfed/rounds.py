@@ -1,7 +1,7 @@
 """What a site does in each stage of a run: agree on the data, follow the method, take scores."""
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -11,15 +11,19 @@ import numpy as np
 import torch
 
 from sealfed import seeds
+from sealfed.arrays import Floats
 from sealfed.clock import Clock
 from sealfed.data import agreeing, scaling
 from sealfed.errors import ConfigError
-from sealfed.methods.base import Learner, Round, Steps
+from sealfed.methods import outliers
+from sealfed.methods.base import Learner, Steps
 from sealfed.privacy import opening
 from sealfed.privacy.account import Account, Spending
+from sealfed.protection import clear
 from sealfed.protection.base import Reveal, Share, Tally
+from sealfed.selective.steps import for_method
 from sealfed.site import Play
-from sealfed.state import State, Tensors
+from sealfed.state import State, Tensors, Yardstick
 from sealfed.study import Draft, Study
 from sealfed.training import Sums
 from sealfed.weights import Weights
@@ -77,21 +81,35 @@ class Rounds:
             study.ranks.get(self.name),
             study.budgets.get(self.name),
         )
+        sent = None
         if steps := method.round if stage == "train" else method.finish:
-            yield from _follow(steps, site)
+            sent = yield from _follow(steps, site, state.yardstick)
             state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
         self.figures = site.figures
-        yield from self._score(study, models(state, study.trainer.weights), state, stage == "close")
-        return replace(state, rounds_trained=state.rounds_trained + (stage == "train"))
+        kinds = models(state, study.trainer.weights)
+        if stage == "close":
+            yield from self._score(study, kinds, state, True)
+            return state
+        totals = yield from self._score(study, kinds, state, False, outliers.summands(sent))
+        yardstick = outliers.next_yardstick(state.yardstick, totals)
+        return replace(state, rounds_trained=state.rounds_trained + 1, yardstick=yardstick)
 
     def _score(
-        self, study: Study, kinds: dict[str, Tensors | None], state: State, final: bool
-    ) -> Generator[Tally, Any, None]:
-        """Even the federation's scores stay here: an exact accuracy gives away its denominator."""
+        self,
+        study: Study,
+        kinds: dict[str, Tensors | None],
+        state: State,
+        final: bool,
+        more: Sequence[float] = (),
+    ) -> Generator[Tally, Any, Floats]:
+        """Returns the totals of `more`, which travel with the scores to save an exchange.
+
+        Even the federation's scores stay here: an exact accuracy gives away its denominator.
+        """
         most = None if final else study.config.eval.rows
         if most == 0:
             self.federation_scores = dict.fromkeys(kinds)
-            return
+            return np.zeros(len(more))
         test, trainer = scaling.applied(state.scaling, study.sites[self.name].test), study.trainer
         own: dict[str, Sums] = {}
         for kind, model in kinds.items():
@@ -102,37 +120,64 @@ class Rounds:
         if any(sums["diverged"] for sums in own.values()):
             log.warning("%s has a test loss that is not finite. Check its test data.", self.name)
         parts = [np.asarray(part) for sums in own.values() for part in sums.values()]
-        flat = yield from agreeing.total(np.concatenate([part.reshape(-1) for part in parts]))
-        runs = np.split(flat, np.cumsum([part.size for part in parts[:-1]]))
+        flat = yield from agreeing.total(np.concatenate([*map(np.ravel, parts), more]))
+        *runs, rest = np.split(flat, np.cumsum([part.size for part in parts]))
         totals = (
             r.reshape(p.shape) if p.ndim else float(r[0]) for r, p in zip(runs, parts, strict=True)
         )
-        self.federation_scores = {
-            kind: trainer.report({name: next(totals) for name in sums})
-            for kind, sums in own.items()
-        }
+        pooled = {kind: {name: next(totals) for name in sums} for kind, sums in own.items()}
+        self.federation_scores = {kind: trainer.report(sums) for kind, sums in pooled.items()}
+        if (
+            final
+            and "global" in own
+            and (poor := outliers.poor_score(own["global"], pooled["global"]))
+        ):
+            log.warning(
+                "%s: the global model has %s. Check that this site's labels are not flipped, or "
+                "coded otherwise than the others'.",
+                *(self.name, poor),
+            )
+        return rest
 
 
-def _follow(steps: Steps, site: Learner) -> Round:
-    """Seeding each step keeps a site's luck apart from other sites, retries and restarts."""
+def _follow(
+    steps: Steps, site: Learner, yardstick: Yardstick | None
+) -> Generator[Share | Reveal | Tally, Any, outliers.Movement | None]:
+    """Play a method's steps, each with its own random stream, and check what they would send.
+
+    Returns how far training moved the model, if anything was sent after it.
+    """
     seed = partial(seeds.derive, site.config.seed, site.name, site.round)
     site.trainer.seed(seed(0))
     requests, answer = steps(site), None
     if not isinstance(requests, Generator):
-        return
+        return None
+    sent = None
     for step in count(1):
         try:
             request = requests.send(answer)
         except StopIteration:
-            return
+            break
         if not isinstance(request, Share | Reveal | Tally):
             raise ConfigError(
                 f"The method yielded a {type(request).__name__}. "
                 "Write `yield share(...)` or `yield from site.average(...)`."
             )
+        if isinstance(request, Reveal) and clear.PREFIX + request.step not in for_method(
+            site.config
+        ):
+            raise ConfigError(
+                f'The method would send its step "{request.step}" to the server in clear, which '
+                f'method.name = "{site.settings.name}" does not allow. Nothing of it was sent.'
+            )
+        if site.movement and not isinstance(request, Tally):
+            sent = site.movement
+            if "updates" not in site.config.data.accept_differences:
+                outliers.require_in_line(sent, yardstick)
         found, site.present = yield request
         answer = (found, site.present) if isinstance(request, Tally) else found
         site.trainer.seed(seed(step))
+    return sent
 
 
 def models(state: State, weights: Weights) -> dict[str, Tensors | None]:

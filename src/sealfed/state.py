@@ -16,6 +16,8 @@ from sealfed.ckks.key import SecretKey
 from sealfed.errors import MessageError
 
 Tensors = dict[str, torch.Tensor]
+Yardstick = tuple[float, float]
+"""The norm of a usual update, and the steps times the learning rate that it took."""
 
 _NONCE_BYTES = 12
 
@@ -32,6 +34,7 @@ class State:
     rounds_trained: int = 0
     schema: str = ""  # As JSON, once the sites have agreed on it.
     terms: str = ""  # As JSON: the settings that deployed sites found they had in common.
+    yardstick: Yardstick | None = None
 
     def digest(self, key: SecretKey) -> str:
         """Lets the server see which sites agree. Without the key it cannot test a guess."""
@@ -70,19 +73,21 @@ class State:
     def with_common(self, data: bytes) -> "State":
         counters, stored = map(bytes, wire.unpack(data, "common-state").parts)
         number, digits, *agreed = json.loads(counters)
+        yardstick = tuple(agreed.pop()) if agreed and isinstance(agreed[-1], list) else None
         groups: dict[str, Tensors] = {"shared": {}, "scaling": {}}
         for path, tensor in safetensors.torch.load(stored).items():
             group, _, name = path.partition("/")
             groups[group][name] = tensor
         shared, scaling = groups.values()
-        return State(shared, self.personal, scaling, digits, number, self.rounds_trained, *agreed)
+        state = State(shared, self.personal, scaling, digits, number, self.rounds_trained, *agreed)
+        return replace(state, yardstick=yardstick)
 
     def with_personal(self, data: bytes) -> "State":
         [stored] = wire.unpack(data, "personal-state").parts
         return replace(self, personal=safetensors.torch.load(bytes(stored)))
 
     def _counters(self) -> bytes:
-        agreed = filter(None, [self.schema, self.terms])
+        agreed = filter(None, [self.schema, self.terms, self.yardstick])
         return json.dumps([self.round, self.digits, *agreed], sort_keys=True).encode()
 
     def _common(self) -> Tensors:

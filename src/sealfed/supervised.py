@@ -65,7 +65,9 @@ class Supervised(Trainer):
                 wanted.append(targets.cpu())
         sums: Sums = {"count": len(rows), "loss": loss}
         if self._target:
-            return sums | metrics.error_sums(torch.cat(found), torch.cat([found[0], *wanted]))
+            return sums | metrics.error_sums(
+                torch.cat(found), torch.cat([found[0], *wanted]), final
+            )
         if self._classes:
             return sums | metrics.class_sums(
                 torch.cat(found), torch.cat([rows[:0], *wanted]), final

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
-from sealfed import lowrank, seeds, training
+from sealfed import lowrank, seeds, terms, training
 from sealfed.config import Config
 from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError
@@ -22,6 +22,9 @@ from sealfed.state import Tensors
 
 DEFAULT_RANK = 8
 
+# Tokenisers with one vocabulary can still differ in case, accents, spaces, digits and merges.
+_PROBE = " The Patient's naïve  café bill:\t1234.56 €\r\n\nunremarkable ﬁndings, 病院 🙂 "
+
 
 def prepare(
     config: Config, given: Mapping[str, Any] | None, seat: Seat | None
@@ -33,7 +36,21 @@ def prepare(
     if config.eval.mmlu and corpus.form.label:
         raise ConfigError("eval.mmlu is for models that write, and this one is a classifier.")
     mmlu = Mmlu(config.eval.mmlu, config.eval.shots) if config.eval.mmlu else None
+    if seat:
+        corpus.terms |= _tokenizer_terms(corpus.base.tokenizer)
     return corpus, partial(_equip, config, corpus, ranks, budgets, mmlu)
+
+
+def _tokenizer_terms(tokenizer: Any) -> terms.Terms:
+    """By what a tokeniser does, since its files differ between releases of transformers."""
+    vocabulary, ends = tokenizer.get_vocab(), [tokenizer.bos_token_id, tokenizer.eos_token_id]
+    probe = tokenizer(_PROBE, verbose=False).input_ids
+    return {
+        "tokenizer.vocabulary": f"{len(vocabulary)} tokens, of digest {terms.digest(vocabulary)}",
+        "tokenizer.bos_and_eos": ends,
+        "tokenizer.splitting": f"a sample in {len(probe)} tokens, of digest {terms.digest(probe)}",
+        "tokenizer.chat_template": tokenizer.chat_template or "none",
+    }
 
 
 def _equip(

@@ -11,6 +11,7 @@ from sealfed import arrays
 from sealfed.clock import Clock
 from sealfed.config import Config, MethodConfig
 from sealfed.data.examples import Examples
+from sealfed.methods.outliers import Movement
 from sealfed.privacy.account import Account
 from sealfed.protection.base import Reveal, Share, Tally, share
 from sealfed.state import Tensors
@@ -43,6 +44,7 @@ class Learner:
     budget: int | None = None  # The columns of each matrix that it can afford to hide.
     present: int = 0  # The number of sites in the last sum.
     figures: dict[str, Any] = field(default_factory=dict)  # For rounds.jsonl and the summary.
+    movement: Movement | None = None  # In the round's first training.
 
     @property
     def settings(self) -> MethodConfig:
@@ -75,6 +77,11 @@ class Learner:
         trained = self.clock("train", self.trainer.train, start, self.data, course)
         for name, tensor in trained.items():
             arrays.peak(name, arrays.to_numpy(tensor))
+        # Clipping, or Adam's scaling, already bounds how far any data can move a model.
+        train, weights = self.config.train, self.trainer.weights
+        if self.movement is None and train.optimizer == "sgd" and not weights.guarded:
+            effort = self.trainer.steps(self.examples, epochs) * (train.lr if lr is None else lr)
+            self.movement = Movement.of(start, trained, weights.parameters, effort)
         return trained
 
     def average(self, trained: Tensors) -> Generator[Share, Any, Tensors]:
