@@ -157,7 +157,7 @@ def test_a_site_that_leaves_between_two_parts_is_in_neither(llama, method, uploa
                 return []
         return [network.ask(name, message)]
 
-    federation = Federation(tiny.settings(llama, method, rounds=1), fault)
+    federation = Federation(tiny.settings(llama, method, rounds=1) | {"min_sites": 2}, fault)
     federation.assert_near_best()
     assert federation.result.rounds[0]["absent"] == ["west"]
 

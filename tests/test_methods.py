@@ -220,7 +220,7 @@ def test_frozen_layers_and_masks_stay_at_home_and_in_the_result():
 def test_a_site_with_nan_in_its_data_changes_nothing_for_the_others(caplog):
     sites = blobs()
     sites["c"][0][0][3] = torch.nan
-    result = sealfed.run(config("ditto"), model=small_net, sites=sites)
+    result = sealfed.run(config("ditto", min_sites=2), model=small_net, sites=sites)
     without = sealfed.run(config("ditto"), model=small_net, sites=blobs("ab"))
     assert same(result.state_dict(), without.state_dict())
     assert same(result.state_dict("c"), result.state_dict())
