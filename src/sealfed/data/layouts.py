@@ -11,9 +11,12 @@ import numpy as np
 import pandas as pd
 
 from sealfed.config import DataConfig
+from sealfed.data.places import loosely
+from sealfed.nesting import TOO_DEEP, is_too_deep
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 CELEBA = "list_attr_celeba.txt"
+CELEBA_PEOPLE = "identity_CelebA.txt"
 SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 
 # In a table's `attrs`, the column that names each row's owner when the config does not.
@@ -26,13 +29,18 @@ def json_lines(text: str) -> pd.DataFrame:
         try:
             if line.strip():
                 rows[number] = json.loads(line)
+        except RecursionError:
+            raise ValueError(f"line {number} {TOO_DEEP}") from None
         except ValueError:
             raise ValueError(f"line {number} is not JSON") from None
     return _records(rows)
 
 
 def json_file(text: str, stem: str, config: DataConfig) -> pd.DataFrame:
-    whole = json.loads(text)
+    try:
+        whole = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"it {TOO_DEEP}") from None
     if isinstance(whole, list):
         return _records(dict(enumerate(whole, 1)))
     try:
@@ -57,7 +65,7 @@ def celeba(path: Path) -> pd.DataFrame:
     table = pd.read_csv(path, sep=r"\s+", skiprows=1)
     if not pd.api.types.is_string_dtype(table.index):
         raise ValueError("it must be a count, the attributes' names, and a line for each picture")
-    if (identities := path.with_name("identity_CelebA.txt")).exists():
+    if (identities := path.with_name(CELEBA_PEOPLE)).exists():
         people = pd.read_csv(identities, sep=r"\s+", header=None, index_col=0, dtype=str)
         table["celeb_id"], table.attrs[OWNER] = people[1], "celeb_id"
     table = table.reset_index(names="image")
@@ -122,4 +130,14 @@ def _records(rows: dict[int, Any]) -> pd.DataFrame:
     for number, row in rows.items():
         if not isinstance(row, dict):
             raise ValueError(f"row {number} is not an object of names and values")
-    return pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+    if is_too_deep(rows):
+        number = next(number for number, row in rows.items() if is_too_deep([row]))
+        raise ValueError(f"row {number} {TOO_DEEP}")
+    table = pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+    # Rows may spell a key in their own ways. Keys that one row has both of are two columns.
+    spelt: dict[str, str] = {}
+    for name in list(table):
+        first = spelt.setdefault(loosely(name), name)
+        if first != name and not any(first in row and name in row for row in rows.values()):
+            table[first] = table[first].where(table[first].notna(), table.pop(name))
+    return table

@@ -1,6 +1,8 @@
 """From data.path to one table. Its index says where each row came from, for error messages."""
 
 import glob
+import io
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,17 +11,23 @@ from typing import Any
 
 import pandas as pd
 
-from sealfed.data import layouts, sheets
+from sealfed.data import compressed, layouts, sheets, statistical
 from sealfed.data.places import listed, loosely
 from sealfed.data.sheets import Reading
 from sealfed.errors import DataError
 from sealfed.names import DIGITS, suggestion
 
-LARGEST_FILE = 2**31  # Bytes, of any kind but Parquet.
+log = logging.getLogger(__name__)
+
+LARGEST_FILE = 2**31  # Bytes, unpacked, of any kind but Parquet.
 
 _EXCEL = (".xlsx", ".xlsm", ".xls", ".ods")
 # In a folder, the first of these groups that is present is the data, and the rest are notes.
-_SUFFIXES = ((".parquet", ".csv", ".tsv", ".jsonl", *_EXCEL), (".data", ".json"), (".txt",))
+_SUFFIXES = (
+    (".parquet", ".csv", ".tsv", ".jsonl", *_EXCEL, *statistical.READERS),
+    (".data", ".json"),
+    (".txt",),
+)
 
 
 @dataclass
@@ -94,6 +102,11 @@ def _respelt(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     )
 
 
+def stem(path: str | Path) -> str:
+    """A file's name without its suffixes: "north" for north.csv and for north.csv.gz."""
+    return compressed.plain_name(Path(path)).stem
+
+
 def files(path: str) -> list[Path]:
     """A folder stands for the tables in it, or else for its images."""
     place = Path(path)
@@ -106,13 +119,35 @@ def files(path: str) -> list[Path]:
     # Excel keeps a lock file beside an open workbook.
     files = [file for file in found if not file.name.startswith("~$") and file.is_file()]
     for group in _SUFFIXES:
-        if chosen := [file for file in files if file.suffix.lower() in group]:
+        if chosen := [file for file in files if _suffix(file) in group]:
             notes = place.is_dir() and group != _SUFFIXES[0] and layouts.image_files(place)
-            return [place] if notes else chosen
+            return [place] if notes else _without_copies(chosen)
     if place.is_dir() or files:
         return [place] if place.is_dir() else files
     problem = "matches no file" if "*" in path else "does not exist"
     raise DataError(f"The path is {path}, which {problem}.")
+
+
+def _suffix(path: Path) -> str:
+    return compressed.plain_name(path).suffix.lower()
+
+
+def _without_copies(files: list[Path]) -> list[Path]:
+    """A table often lies beside the archive or the Stata file that it came from."""
+
+    def remoteness(file: Path) -> int:
+        return compressed.is_compressed(file) + 2 * (_suffix(file) in statistical.READERS)
+
+    nearest: dict[Path, Path] = {}
+    for file in sorted(files, key=remoteness):
+        nearest.setdefault(file.parent / stem(file), file)
+    kept = []
+    for file in files:
+        if remoteness(other := nearest[file.parent / stem(file)]) < remoteness(file):
+            log.warning("%s is taken for a copy of %s, and is not read.", file, other.name)
+        else:
+            kept.append(file)
+    return kept
 
 
 def _file(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
@@ -123,26 +158,25 @@ def _file(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
                 raise ValueError("it holds no table and no image")
             return layouts.image_folder(path, images, config)
         if suffix == ".parquet":
-            table = pd.read_parquet(path)
-            # An index that pandas saved is no feature, but it may be the label or the site.
-            named = [name for name in table.index.names if name in reading.expected]
-            return _numbered(table.reset_index(named))
-        if (size := path.stat().st_size) > LARGEST_FILE:
-            raise ValueError(
-                f"it has {size:,} bytes, and the limit is {LARGEST_FILE:,}. Save it as Parquet"
-            )
+            return _parquet(path, reading)
         if suffix in layouts.IMAGES:
             return layouts.image_folder(path.parent, [(path.name,)], config)
+        suffix, content = compressed.unpacked(path, LARGEST_FILE)
         if path.name == layouts.CELEBA:
             return layouts.celeba(path)
+        if suffix == ".parquet":
+            return _parquet(io.BytesIO(content), reading)
+        if suffix in statistical.READERS:
+            return _numbered(statistical.read(content, suffix, config.encoding, LARGEST_FILE))
         if suffix in _EXCEL:
-            return sheets.excel(path, reading, left_out)
+            return sheets.excel(content, reading, left_out)
         prose = suffix == ".txt" and reading.as_text and not (config.columns or config.label)
         if suffix not in (".json", ".jsonl") and not prose:
-            return sheets.delimited(path, reading, left_out)
-        text = path.read_text(config.encoding).removeprefix("\ufeff")
+            return sheets.delimited(content, suffix, reading, left_out)
+        text = sheets.decoded(content, config.encoding)
+        del content
         if suffix == ".json":
-            return layouts.json_file(text, path.stem, config)
+            return layouts.json_file(text, stem(path), config)
         return layouts.paragraphs(text) if prose else layouts.json_lines(text)
     except UnicodeError:
         raise DataError(
@@ -151,6 +185,13 @@ def _file(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
         ) from None
     except (OSError, ValueError) as error:
         raise DataError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.") from None
+
+
+def _parquet(source: Path | io.BytesIO, reading: Reading) -> pd.DataFrame:
+    table = pd.read_parquet(source)
+    # An index that pandas saved is no feature, but it may be the label or the site.
+    named = [name for name in table.index.names if name in reading.expected]
+    return _numbered(table.reset_index(named))
 
 
 def _hub(path: str, split: str) -> pd.DataFrame:
