@@ -1,20 +1,18 @@
 """The command line. It imports the rest only when a command runs, so `--help` is quick."""
 
 import json
-import logging
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from sealfed import terminal
 from sealfed.errors import ConfigError, SealfedError
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 # A traceback with local variables could show a key or a site's data.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -38,7 +36,7 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        typer.echo(f"sealfed {version('sealfed')}")
+        terminal.echo(f"sealfed {version('sealfed')}")
         raise typer.Exit
 
 
@@ -49,6 +47,7 @@ def main(
     ] = False,
 ) -> None:
     """Federated learning in which the server adds up updates that it cannot read."""
+    sys.excepthook = terminal.show_traceback
 
 
 @app.command()
@@ -69,7 +68,7 @@ def run(
     folder = out or Path(
         "runs", f"{config.stem if config else 'demo'}-{datetime.now():%Y%m%d-%H%M%S}"
     )
-    notes = _log_to_terminal()
+    notes = terminal.show_log()
     with _plain_errors(f"To go on, add: --out {folder} --resume"):
         if resume and out is None:
             raise ConfigError("--resume needs the run's folder: add --out DIR.")
@@ -87,8 +86,8 @@ def run(
                 resume=resume,
                 on_round=advance,
             )
-    _console().print(display.listing(facts.of_run(result.summary)))
-    typer.echo(f"\nThe run is in {folder}, with report.html")
+    terminal.console().print(display.listing(facts.of_run(result.summary)))
+    terminal.echo(f"\nThe run is in {folder}, with report.html")
 
 
 @app.command()
@@ -103,18 +102,18 @@ def plan(
     from sealfed import display
     from sealfed.config import Config
 
-    _log_to_terminal()
+    terminal.show_log()
     with _plain_errors():
         settings = Config.load(config, overrides or ())
         from sealfed.planning import forecast, words
 
         found = forecast.plan(settings, bandwidth=bandwidth, tolerance=tolerance)
-    if as_json:
-        typer.echo(json.dumps(found, indent=2))
-        return
-    _console().print(display.listing(words.overview(found)), "")
-    _console().print(display.grid(words.protections(found)))
-    typer.echo("\n".join(["", *words.notes(found)]))
+        if as_json:
+            terminal.write_data(json.dumps(found, indent=2) + "\n")
+            return
+    terminal.console().print(display.listing(words.overview(found)), "")
+    terminal.console().print(display.grid(words.protections(found)))
+    terminal.echo("\n".join(["", *words.notes(found)]))
 
 
 @app.command()
@@ -132,10 +131,12 @@ def predict(
     """Write CSV to standard output: for each row of INPUT, the model's prediction."""
     from sealfed import prediction, spreadsheet
 
-    _log_to_terminal()
+    terminal.show_log()
     with _plain_errors():
-        table = prediction.predict(folder, rows, site=site, model=model, overrides=overrides or ())
-        typer.echo(spreadsheet.to_csv(table), nl=False)
+        table, _ = prediction.predict_as_spelt(
+            folder, rows, site=site, model=model, overrides=overrides or ()
+        )
+        terminal.write_data(spreadsheet.to_csv(table))
 
 
 @app.command()
@@ -153,14 +154,16 @@ def sweep(
     from sealfed import display
     from sealfed.sweeps import comparison, running
 
-    _log_to_terminal()
+    terminal.show_log()
     with _plain_errors("To go on, repeat the command."):
         options: dict[str, Any] = {"overrides": overrides or (), "seeds": seeds, "jobs": jobs}
         rows = running.sweep(config, out, vary=vary or (), **options)
     if table := comparison.Comparison.read(out).table(brief=True):
-        _console().print(display.grid(table))
+        terminal.console().print(display.grid(table))
     failed = [row for row in rows if row["status"] == "failed"]
-    typer.echo(f"\n{len(rows) - len(failed)} of {len(rows)} runs finished. See {out}/report.html")
+    terminal.echo(
+        f"\n{len(rows) - len(failed)} of {len(rows)} runs finished. See {out}/report.html"
+    )
     if len(failed) == len(rows):
         raise typer.Exit(1)
 
@@ -173,7 +176,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or 
     from sealfed.sweeps.comparison import RECORD
 
     with _plain_errors():
-        typer.echo((of_sweep if (folder / RECORD).exists() else of_run).write(folder))
+        terminal.echo(str((of_sweep if (folder / RECORD).exists() else of_run).write(folder)))
 
 
 @app.command()
@@ -186,14 +189,14 @@ def audit(
     from sealfed import display
     from sealfed.auditing import running, verdict
 
-    _log_to_terminal()
+    terminal.show_log()
     with _plain_errors():
         found = running.audit(folder, site=site, round=round)
-    _console().print(display.grid(verdict.inventory(found)), "")
+    terminal.console().print(display.grid(verdict.inventory(found)), "")
     if found["attacks"]:
-        typer.echo(f"The update of {found['site']} in round {found['round']}:\n")
-        _console().print(display.grid(verdict.scores(found)), "")
-    typer.echo(
+        terminal.echo(f"The update of {found['site']} in round {found['round']}:\n")
+        terminal.console().print(display.grid(verdict.scores(found)), "")
+    terminal.echo(
         "\n".join([found["verdict"], *found["notes"], f"That page and audit.json are in {folder}"])
     )
 
@@ -217,8 +220,8 @@ def provision(
             Config.load(config, overrides or ()), sites.split(","), address, out
         )
     for name, place in made.items():
-        typer.echo(f"{name}: {place}")
-    typer.echo("\nEach site's kit holds the secret key. Never let one reach the server.")
+        terminal.echo(f"{name}: {place}")
+    terminal.echo("\nEach site's kit holds the secret key. Never let one reach the server.")
 
 
 @app.command()
@@ -237,11 +240,11 @@ def serve(
     """Be a federation's server, which adds updates that it cannot read."""
     from sealfed.deploy import server
 
-    _log_to_terminal(timed=True)
+    terminal.show_log(timed=True)
     with _plain_errors("The sites will wait. To go on, add --resume."):
         options = {"record": record, "overwrite": overwrite, "resume": resume}
         server.serve(kit, out, config=config, overrides=overrides or (), listen=listen, **options)
-    typer.echo(f"The run is finished, and the sites have its models. Its log is in {out}")
+    terminal.echo(f"The run is finished, and the sites have its models. Its log is in {out}")
 
 
 @app.command()
@@ -262,20 +265,20 @@ def join(
     from sealfed import display, facts
     from sealfed.deploy import member
 
-    _log_to_terminal(timed=True)
+    terminal.show_log(timed=True)
     with _plain_errors("To join again, repeat the command."):
         if check:
             found = member.check(kit, data, config=config, overrides=overrides or ())
-            _console().print(display.listing(facts.of_data(found)))
-            typer.echo("\nThis site is ready to join.")
+            terminal.console().print(display.listing(facts.of_data(found)))
+            terminal.echo("\nThis site is ready to join.")
             return
         if out is None:
             raise ConfigError("Name a folder for this site's models, with --out DIR.")
         result = member.join(
             kit, data, out, config=config, overrides=overrides or (), overwrite=overwrite
         )
-    _console().print(display.listing(facts.of_run(result.summary)))
-    typer.echo(f"\nThe run is in {out}")
+    terminal.console().print(display.listing(facts.of_run(result.summary)))
+    terminal.echo(f"\nThe run is in {out}")
 
 
 @app.command()
@@ -285,28 +288,17 @@ def key(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> Non
     from sealfed.deploy.provisioning import write_secret
 
     with _plain_errors():
-        write_secret(file, SecretKey.generate().to_bytes())
-    typer.echo(f"Give {file} to every node, and never to the server.")
-
-
-def _console(stderr: bool = False) -> "Console":
-    from rich.console import Console
-
-    # Names from users' files must stay text, so nothing is read as markup.
-    return Console(stderr=stderr, markup=False, emoji=False)
-
-
-def _log_to_terminal(timed: bool = False) -> "Console":
-    from rich.logging import RichHandler
-
-    notes = _console(stderr=True)
-    handler = RichHandler(console=notes, show_time=timed, show_path=False)
-    if not notes.is_terminal:
-        form = "%(asctime)s %(message)s" if timed else "%(message)s"
-        logging.basicConfig(format=form)
-    logging.basicConfig(format="%(message)s", handlers=[handler])
-    logging.getLogger("sealfed").setLevel(logging.INFO)
-    return notes
+        try:
+            write_secret(file, SecretKey.generate().to_bytes())
+        except FileExistsError:
+            raise ConfigError(f"{file} exists, and may be a key in use. Choose another.") from None
+        except OSError as error:
+            # Only a failed write names no file. It leaves part of a key behind.
+            if error.filename is None:
+                file.unlink(missing_ok=True)
+                error.filename = str(file)
+            raise
+    terminal.echo(f"Give {file} to every node, and never to the server.")
 
 
 @contextmanager
@@ -316,10 +308,15 @@ def _plain_errors(how_to_go_on: str = "") -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        typer.echo(f"Stopped. {how_to_go_on}", err=True)
+        terminal.echo(f"Stopped. {how_to_go_on}", stderr=True)
         raise typer.Exit(130) from None
-    except (SealfedError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+    except BrokenPipeError:  # The reader has all that it wants, as with `| head`.
+        raise typer.Exit(1) from None
+    except SealfedError as error:
+        terminal.echo(f"Error: {error}", stderr=True)
+        raise typer.Exit(1) from None
+    except OSError as error:
+        terminal.echo(f"Error: {terminal.explain_os_error(error)}", stderr=True)
         raise typer.Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -15,7 +15,9 @@ from sealfed import facts
 def progress(rounds: int, console: Console) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     columns = TextColumn("Round"), MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
     options: dict[str, Any] = {"transient": True, "disable": not console.is_terminal}
-    with Progress(*columns, TextColumn("{task.description}"), console=console, **options) as bar:
+    with Progress(
+        *columns, TextColumn("{task.description}", markup=False), console=console, **options
+    ) as bar:
         task = bar.add_task("", total=rounds)
 
         def advance(line: Mapping[str, Any]) -> None:

@@ -23,7 +23,6 @@ from sealfed.folder import CARD, FORMAT
 from sealfed.models import Builder
 from sealfed.names import suggestion
 
-# A spreadsheet runs a cell that starts with one of these, unless it is a number.
 _VALUES_AT_ONCE = 2**17
 
 
@@ -40,7 +39,36 @@ def predict(
     `folder` is a run's, or one of its models'. `rows` is a path, as in data.path, or a table.
     `model` takes the place of the run's model.name, if that has moved or came from Python.
     `overrides` are "key=value", for a file that is saved otherwise than the training data was.
+
+    Labels that spell whole numbers or truth values come back as such, unless `rows` is a table
+    whose own label column holds text. Others are numbers only if that column holds numbers.
     """
+    table, schema = predict_as_spelt(folder, rows, site=site, model=model, overrides=overrides)
+    if not schema.labels:
+        return table
+    # A label that is named "prediction" has made way for ours.
+    name = "input_prediction" if schema.label == "prediction" else schema.label
+    given = table.get(name)
+    holds_text = given is not None and any(isinstance(cell, str) for cell in given.dropna().head(1))
+    if holds_text and not isinstance(rows, str | Path):
+        typed = list(map(str, schema.labels))
+    else:
+        typed = outputs.typed(schema.labels, fractions=given is not None and not holds_text)
+    table["prediction"] = table["prediction"].map(dict(zip(schema.labels, typed, strict=True)))
+    if holds_text and not isinstance(typed[0], str):
+        table[name] = outputs.typed_like(given, typed)
+    return table
+
+
+def predict_as_spelt(
+    folder: str | Path,
+    rows: Any,
+    *,
+    site: str | None,
+    model: str | Builder | None,
+    overrides: Iterable[str],
+) -> tuple[pd.DataFrame, Schema]:
+    """As `predict`, with each label as the training data spelt it, and the model's schema."""
     place = _model_folder(Path(folder), site)
     card, schema = _card(place / CARD)
     if not schema.features:
@@ -65,7 +93,7 @@ def predict(
     plain = [name for name in table if all(map(_is_plain, table[name].dropna().head(1)))]
     shown = table[plain].rename(columns=lambda name: f"input_{name}" if name in found else name)
     result = pd.concat([shown.reset_index(drop=True), found], axis=1)
-    return result.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else result
+    return (result.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else result), schema
 
 
 def _is_plain(cell: object) -> bool:
@@ -139,6 +167,6 @@ def _card(file: Path) -> tuple[dict[str, Any], Schema]:
         card = dict(json.loads(file.read_text(encoding="utf-8")))
         if card["format"] in range(1, FORMAT + 1):
             return card, Schema.parse(card)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, RecursionError, TypeError, ValueError):
         raise DataError(f"{file} is damaged.") from None
     raise DataError(f"{file} is in format {card['format']}, which needs a later sealfed.")

@@ -37,7 +37,16 @@ def sweep(
     jobs: int | None = None,
 ) -> list[dict[str, Any]]:
     """Returns the rows of results.csv. Runs that `out` already holds are not played again."""
-    plan, folder = grid.expand(Path(config), vary, overrides, seeds), Path(out)
+    plan = grid.expand(Path(config), vary, overrides, seeds)
+    try:
+        return _complete(Path(out), Path(config).stem, plan, jobs)
+    except OSError as error:
+        # A failed write does not say which file it was.
+        error.filename = error.filename or str(out)
+        raise
+
+
+def _complete(folder: Path, title: str, plan: Grid, jobs: int | None) -> list[dict[str, Any]]:
     if not (folder / RECORD).exists():
         for name in filter(lambda name: (folder / name).exists(), (_RESULTS, REPORT)):
             raise ConfigError(f"{folder / name} is not part of a sweep. Choose another folder.")
@@ -45,12 +54,12 @@ def sweep(
     rows = {cell.name: _row(cell, folder) for cell in plan.cells}
     waiting = [cell for cell in plan.cells if rows[cell.name]["status"] == "waiting"]
     log.info("%d runs, of which %d are still to be played.", len(rows), len(waiting))
-    _save(folder, Path(config).stem, plan, list(rows.values()))
+    _save(folder, title, plan, list(rows.values()))
     with closing(_played(waiting, folder, jobs)) as endings:
         for number, (cell, error) in enumerate(endings, 1):
             cell.error = error
             rows[cell.name] = _row(cell, folder)
-            _save(folder, Path(config).stem, plan, list(rows.values()))
+            _save(folder, title, plan, list(rows.values()))
             name, verdict = setting_name(cell.values), f"failed. {error}" if error else "done."
             log.info("%d/%d %s, seed %d: %s", number, len(waiting), name, cell.seed, verdict)
     report.write(folder)
