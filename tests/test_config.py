@@ -23,6 +23,9 @@ from sealfed import Config, ConfigError
         ("model.name=gpt2", "is taken for a language model"),
         ("method.name=lora", "must be a Hub id or a folder"),
         ("rounds", "is not KEY=VALUE"),
+        ("model.name=resnet18", "mlp, cnn, leaf-femnist, leaf-celeba, lstm, leaf-sent140"),
+        ("model.name=xgboost", "mlp, cnn, leaf-femnist, leaf-celeba, lstm, leaf-sent140"),
+        ("model.name=perceptron", "mlp, cnn, leaf-femnist, leaf-celeba, lstm, leaf-sent140"),
     ],
 )
 def test_a_bad_setting_is_named(override, message):
@@ -69,3 +72,49 @@ def test_the_resolved_config_reads_back_the_same(tmp_path):
     assert (config.data.split, config.train.epochs, config.train.steps) == (None, None, 5)
     (tmp_path / "config.toml").write_text(config.to_toml())
     assert Config.load(tmp_path / "config.toml") == config
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt2",
+        "gpt2-xl",
+        "distilgpt2",
+        "bert-base-uncased",
+        "xlm-roberta-large",
+        "owner/any",
+        "cnn2",
+    ],
+)
+def test_a_hub_id_with_or_without_an_owner_or_a_folder_is_pretrained(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cnn2").mkdir()
+    assert Config(model={"name": name}).model.pretrained
+
+
+def test_an_override_replaces_its_rival_only_where_the_two_are_settings():
+    pairs = ["method.options.epochs=2", "method.options.steps=5"]
+    pairs += ["method.options.train.epochs=1", "method.options.train.steps=3"]
+    pairs += ["data.rename.site=a", "data.rename.split=b", "privacy.noise=1", "privacy.epsilon=2"]
+    pairs += ["sweep.cases.a.train.epochs=1", "sweep.cases.a.train.steps=3"]
+    config = Config.load(None, pairs)
+    assert config.method.options == {"epochs": 2, "steps": 5, "train": {"epochs": 1, "steps": 3}}
+    assert config.data.rename == {"site": "a", "split": "b"}
+    assert (config.privacy.noise, config.privacy.epsilon) == (None, 2)
+    assert config.sweep.cases == {"a": {"train": {"steps": 3}}}
+
+
+@pytest.mark.parametrize("depth", [150, 100_000])
+@pytest.mark.parametrize("form", ["list", "table", "key", "quoted key"])
+def test_settings_that_nest_too_deeply_are_refused(tmp_path, form, depth):
+    line = {
+        "list": "method.options.x = " + "[" * depth + "]" * depth,
+        "table": "method.options.x = " + "{a=" * depth + "1" + "}" * depth,
+        "key": "method.options" + ".a" * depth + " = 1",
+        "quoted key": "method.options" + ' . "a"' * depth + " = 1",
+    }[form]
+    (tmp_path / "deep.toml").write_text(line)
+    with pytest.raises(ConfigError, match=r"deep\.toml is nested more than 100 levels"):
+        Config.load(tmp_path / "deep.toml")
+    with pytest.raises(ConfigError, match=r"method\.options.{,60} is nested more than 100 levels"):
+        Config.load(None, [line])

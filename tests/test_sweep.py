@@ -144,7 +144,7 @@ def test_the_l1_error_is_against_the_exact_mean_of_those_who_arrived():
             )
         )
 
-    settings = config("fedavg", "ckks-classic", 1, eval={"error": True})
+    settings = config("fedavg", "ckks-classic", 1, eval={"error": True}, min_sites=2)
     summary = Network(settings, sites=blobs(), method=method).run(0).summary
     exact = np.average([values["a"], values["b"]], 0, [24, 30])
     assert summary["absences"] == 1
@@ -178,3 +178,28 @@ def test_the_cheapest_setting_keeps_the_score_with_every_seed():
 def test_every_run_of_a_study_is_a_valid_config(path):
     assert [cell.error for cell in cells(path, seeds=1) if cell.error] == []
     assert ("NOT RUN" in path.read_text()) == (path.parent.name == "paper")
+
+
+@pytest.mark.parametrize(
+    ("settings", "file"),
+    [
+        ('data.path = "scans"', "scans/ill/1.bmp"),
+        ('data.path = "named.csv"', "2.bmp"),
+        ('data = {path = "named.csv", images = "scans/ill"}', "scans/ill/2.bmp"),
+        ('data.path = "rows.csv"\nmodel.name = "base"', "base/model.safetensors"),
+        ('model = {name = "owner/name", adapter = "base"}', "base/model.safetensors"),
+        ('model.name = "owner/name"\neval.mmlu = "mmlu"', "mmlu/test/law_test.csv"),
+    ],
+)
+def test_a_runs_name_changes_with_the_content_of_any_file_that_it_reads(tmp_path, settings, file):
+    for name in ("scans/ill/1.bmp", "1.bmp", "other.bmp", file):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(b"before")
+    (tmp_path / "named.csv").write_text("scan,label\n1.bmp,0\n2.bmp,1\n")
+    (study := tmp_path / "study.toml").write_text(settings)
+    before = cells(study)[0].name
+    (tmp_path / "other.bmp").write_bytes(b"unread")
+    (tmp_path / file).write_bytes(b"before")
+    assert cells(study)[0].name == before
+    (tmp_path / file).write_bytes(b"latter")
+    assert cells(study)[0].name != before

@@ -1,6 +1,7 @@
 """The built-in models and methods, and how other names are told from them."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,13 @@ SELECTIVE_METHODS = ("cka-lora", "she-lora", "maskcrypt")
 DIGITS = "sklearn://digits"
 
 _PLUGIN = re.compile(r"(.+\.py):(\w+)")
+# The Hub gives every new model an owner. Only these early families have ids without one.
+_OWNERLESS = re.compile(
+    r"(albert|(distil|camem)?bert|(distil|xlm-)?roberta|xlnet)-(base|x*large)(-[\w-]+)?"
+    r"|gpt2(-medium|-large|-xl)?|distilgpt2|openai-gpt|ctrl|transfo-xl-wt103"
+    r"|t5-(small|base|large|3b|11b)|xlm-[cm]lm-[\w-]+",
+    re.IGNORECASE,
+)
 
 
 def plugin_parts(name: str) -> tuple[Path, str] | None:
@@ -29,7 +37,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def is_pretrained(name: object) -> bool:
-    """A Hub id may lack an owner, as "gpt2" does, so only a near miss is taken for a slip."""
-    if not isinstance(name, str) or not name or name.endswith(".py") or plugin_parts(name):
+    """Whether this is a Hub id or a model's folder. Any other unknown word names no model."""
+    if not isinstance(name, str) or name in MODELS or name.endswith(".py") or plugin_parts(name):
         return False
-    return "/" in name or not suggestion(name, MODELS)
+    if "/" in name or "\\" in name or _OWNERLESS.fullmatch(name):
+        return True
+    return os.path.isdir(name)  # noqa: PTH112

@@ -1,6 +1,7 @@
 """Settings as nested dicts, before they are checked: read, overridden and anchored."""
 
 import glob
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,10 +9,14 @@ from typing import Any
 
 from sealfed.errors import ConfigError
 from sealfed.names import METHODS, MODELS, plugin_parts
+from sealfed.nesting import DEEPEST, TOO_DEEP, is_too_deep
 
-# An override of one of a pair replaces the other.
-_PAIRS = (("epochs", "steps"), ("site", "split"), ("epsilon", "noise"))
-_RIVALS = dict(_PAIRS) | {second: first for first, second in _PAIRS}
+# In its section, an override of one of a pair replaces the other.
+_RIVALS = {"train": {"epochs", "steps"}, "data": {"site", "split"}, "privacy": {"epsilon", "noise"}}
+
+# The memory that tomllib takes grows with the square of a dotted key's length.
+_KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST}}}")
 
 _PLACES = (
     ("data", "path"),
@@ -26,7 +31,9 @@ _PLACES = (
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        return anchored(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.parent)
+        return anchored(_toml(path.read_text(encoding="utf-8-sig")), path.parent)
+    except RecursionError:
+        raise ConfigError(f"{path} {TOO_DEEP}.") from None
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     except ValueError as error:
@@ -37,7 +44,7 @@ def changed(settings: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, 
     """With "key=value" overrides, whose paths are relative to the working folder."""
     for override in overrides:
         key, text = split(override)
-        settings = merged(settings, anchored(nested(key, parsed(text)), Path()))
+        settings = merged(settings, anchored(nested(key, parsed(key, text)), Path()))
     return dict(settings)
 
 
@@ -48,15 +55,26 @@ def split(override: str) -> tuple[str, str]:
     return key, text
 
 
-def parsed(text: str) -> Any:
+def parsed(key: str, text: str) -> Any:
     """A TOML value, or else the text itself."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+        return _toml(f"value = {text}")["value"]
+    except RecursionError:
+        raise ConfigError(f"The value of {key[:60]} {TOO_DEEP}.") from None
+    except ValueError:
         return text
 
 
+def _toml(text: str) -> dict[str, Any]:
+    """Raises RecursionError for any nesting past the limit, as tomllib does for some."""
+    if _DEEP_KEY.search(text) or is_too_deep(found := tomllib.loads(text)):
+        raise RecursionError
+    return found
+
+
 def nested(key: str, value: Any) -> dict[str, Any]:
+    if key.count(".") >= DEEPEST:
+        raise ConfigError(f"The key {key[:60]}... {TOO_DEEP}.")
     for name in reversed(key.split(".")):
         value = {name: value}
     return dict(value)
@@ -71,11 +89,18 @@ def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = {key: value for key, value in base.items() if _RIVALS.get(key) not in changes}
+def merged(
+    base: Mapping[str, Any], changes: Mapping[str, Any], within: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """`within` is the path of keys that leads to these tables."""
+    # A sweep's cases and lists have sections too. Other inner tables hold the user's own keys.
+    is_section = len(within) == 1 or (within[:1] == ("sweep",) and "method" not in within)
+    rivals = _RIVALS.get(within[-1], set()) if is_section else set()
+    replaced = rivals if rivals & changes.keys() else set()
+    result = {key: value for key, value in base.items() if key not in replaced}
     for key, value in changes.items():
         tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if tables else value
+        result[key] = merged(base[key], value, (*within, key)) if tables else value
     return result
 
 

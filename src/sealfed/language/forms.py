@@ -46,6 +46,7 @@ def resolved(config: DataConfig, columns: Collection[str]) -> DataConfig:
     form = given if set(given) in _FORMS else next(fitting, None)
     if form is None:
         raise ConfigError(
+            "model.name is a Hub id or a folder, so it is tuned as a language model. "
             "Say which text to learn from: data.prompt with data.response, data.messages, "
             f"data.text, or data.text with data.label. Now set: {', '.join(given) or 'none'}."
         )
@@ -97,7 +98,7 @@ def chats(column: pd.Series) -> Iterator[Chat]:
             chat = [{k: v for k, v in turn.items() if v is not None} for turn in chat]
             if not chat or not all(isinstance(turn["role"], str) for turn in chat):
                 raise ValueError
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, RecursionError, TypeError, ValueError):
             raise DataError(
                 f'{at(place)}: column "{column.name}" must hold a list of messages, each with a '
                 '"role" and its "content".'

@@ -1,21 +1,16 @@
 """From a config's [sweep] table and --vary to the runs that they call for."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from sealfed import settings, terms
 from sealfed.config import Config, SweepConfig
-from sealfed.data import sources
-from sealfed.errors import ConfigError, SealfedError
-from sealfed.names import plugin_parts
+from sealfed.errors import ConfigError
+from sealfed.sweeps.digests import Digests
 
 MOST_RUNS = 10_000
 
@@ -48,7 +43,7 @@ class Grid:
 def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int | None) -> Grid:
     base = settings.changed(settings.read(path), overrides)
     sweep = Config(sweep=base.pop("sweep", {})).sweep
-    given = {key: _axis(key, _listed(text), Path()) for key, text in map(settings.split, vary)}
+    given = {key: _axis(key, _listed(key, text), Path()) for key, text in map(settings.split, vary)}
     cases = list(_cases(sweep, given, path.parent))
     wanted = seeds or sweep.seeds
     runs = sum(math.prod(map(len, axes.values())) for _, _, axes in cases)
@@ -65,16 +60,16 @@ def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int
             raise ConfigError(f"{key} is for ckks-classic. Set protection.name to that too.")
 
     cells: dict[str, Cell] = {}
-    stamp = cache(_stamp)
+    digests = Digests()
     first = base.get("seed", 0)
     # Seed by seed, so that a sweep which is cut short has every setting once.
     for seed in wanted if isinstance(wanted, list) else range(first, first + wanted):
         for case, written, point in points:
             point = point | {"seed": written.get("seed", seed)}
-            cell = _cell(point, written, keys, stamp)
+            cell = _cell(point, written, keys, digests)
             cells.setdefault(cell.name, cell).cases += [case] * bool(case)
             if sweep.baseline and cell.config:
-                twin = _cell(point | {"protection": {"name": "none"}}, written, keys, stamp)
+                twin = _cell(point | {"protection": {"name": "none"}}, written, keys, digests)
                 cells.setdefault(twin.name, twin)
     if not any(cell.config for cell in cells.values()):
         raise ConfigError(next(iter(cells.values())).error)
@@ -121,14 +116,16 @@ def _axis(key: str, values: Any, folder: Path) -> Axis:
     return [(value, settings.anchored(settings.nested(key, value), folder)) for value in values]
 
 
-def _listed(text: str) -> list[Any]:
-    values = settings.parsed(f"[{text}]")
+def _listed(key: str, text: str) -> list[Any]:
+    values = settings.parsed(key, f"[{text}]")
     if isinstance(values, list):
         return values
-    return [settings.parsed(part.strip()) for part in text.split(",") if part.strip()]
+    return [settings.parsed(key, part.strip()) for part in text.split(",") if part.strip()]
 
 
-def _cell(point: dict[str, Any], written: Mapping[str, Any], keys: list[str], stamp: Any) -> Cell:
+def _cell(
+    point: dict[str, Any], written: Mapping[str, Any], keys: list[str], digests: Digests
+) -> Cell:
     protection = point.get("protection", {})
     unused = () if protection.get("name") == "ckks-classic" else _CLASSIC_ONLY
     point = point | {"protection": {k: v for k, v in protection.items() if k not in unused}}
@@ -144,30 +141,7 @@ def _cell(point: dict[str, Any], written: Mapping[str, Any], keys: list[str], st
     values = {key: resolved.get(key, written.get(key)) for key in keys}
     values |= {key: written[key] for key in keys if key in written and key in terms.PLACES}
     values |= {key: None for key in keys if key.removeprefix("protection.") in unused}
-    files = [config.data.path, config.data.test, config.eval.mmlu]
-    files += [
-        str(parts[0])
-        for name in (config.model.name, config.method.name)
-        if (parts := plugin_parts(name or ""))
-    ]
     # Only what differs from the defaults, so that a release with new settings repeats no run.
     identity = config.model_dump(exclude_defaults=True), config.train.model_dump(exclude_unset=True)
-    name = terms.digest([identity, [stamp(file) for file in files if file]])
+    name = terms.digest([identity, digests.of_run(config)])
     return Cell(values, config.seed, config, name=name)
-
-
-def _stamp(path: str) -> list[str]:
-    """A digest of each file. Of a folder of images, only their names and sizes are taken."""
-    try:
-        files = [] if "://" in path else sources.files(path)
-    except SealfedError:
-        return []
-    stamps = []
-    for file in files:
-        if file.is_dir():
-            sizes = sorted((str(each), each.stat().st_size) for each in file.rglob("*.*"))
-            stamps.append(terms.digest(sizes))
-        else:
-            with file.open("rb") as content:
-                stamps.append(hashlib.file_digest(content, xxhash.xxh3_64).hexdigest())
-    return stamps
