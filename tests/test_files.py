@@ -117,7 +117,13 @@ def test_settings_settle_what_a_file_cannot(tmp_path):
 
 def test_a_row_that_looks_a_little_like_the_given_names_is_a_row(tmp_path):
     path = saved(tmp_path, "x,y,z,0,north\na,b,c,1,south\n")
-    study = load(path, min_category_rows=1, categories=["a", "b", "c"], columns=["a", "b", "c", "label", "site"], site="site")
+    study = load(
+        path,
+        min_category_rows=1,
+        categories=["a", "b", "c"],
+        columns=["a", "b", "c", "label", "site"],
+        site="site",
+    )
     assert [len(site.train) for site in study.sites.values()] == [1, 1]
 
 

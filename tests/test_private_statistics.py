@@ -82,7 +82,7 @@ def test_one_row_moves_the_noisy_sums_by_no_more_than_the_budget_allows(row):
         columns, rows, sent, answers = list(table.T), np.arange(len(table)), [], iter(totals or ())
 
         def statistics():
-            _, start = yield from noisy.typical(columns, rows, budget.take(0.45))
+            _, start = yield from noisy.typical(columns, rows, budget)
             yield from noisy.mean_and_std(columns, rows, start, budget)
 
         steps, answer = statistics(), None
@@ -108,7 +108,7 @@ def test_noisy_scaling_is_close_where_there_are_rows_enough():
 
     def statistics(rows):
         budget = Budget(3.0, 1e-6, random.standard_normal)
-        _, start = yield from noisy.typical(columns, rows, budget.take(0.45))
+        _, start = yield from noisy.typical(columns, rows, budget)
         return (yield from noisy.mean_and_std(columns, rows, start, budget))
 
     mean, std = together(list(map(statistics, parts)))[0]

@@ -37,7 +37,7 @@ def scales(
     if not columns:
         return []
     if budget:
-        typical, start = yield from noisy.typical(columns, rows, budget.take(0.45))
+        typical, start = yield from noisy.typical(columns, rows, budget)
     else:
         typical, start = yield from numbers.typical(columns, rows, sites)
     for index, each in enumerate(typical):
