@@ -40,7 +40,7 @@ def counts(own: NDArray[Any], most: int) -> Asking[NDArray[np.int64]]:
     flat = np.pad(own.reshape(-1).astype(np.int64), (0, -own.size % len(shifts)))
     packed = yield from total((flat.reshape(-1, len(shifts)) << shifts).sum(1))
     found = (np.rint(packed).astype(np.int64)[:, None] >> shifts) % 2**bits
-    return found.reshape(-1)[: own.size].reshape(own.shape)
+    return np.asarray(found.reshape(-1)[: own.size].reshape(own.shape))
 
 
 def sketch(values: Iterable[str]) -> Floats:

@@ -43,7 +43,7 @@ def holds_images(column: pd.Series, folder: str | None, *, surely: bool = False)
     """File names count if the first is there. If the column is all there is, they always do."""
     for (source, _), cell in column.dropna().head(1).items():
         if isinstance(cell, str) and cell.lower().endswith(IMAGES):
-            return bool(surely or folder or (_home(source, cell, None) / cell).is_file())
+            return bool(surely or folder or (folder_of(source, cell, None) / cell).is_file())
         if isinstance(cell, dict):
             return "bytes" in cell
         return isinstance(cell, bytes | Image.Image) or getattr(cell, "ndim", 0) > 1
@@ -135,7 +135,7 @@ class Images:
             raise ValueError("the cell is empty")
         source = self._places.levels[0][self._places.codes[0][row]]
         if source not in self._homes:
-            self._homes[source] = _home(source, cell, self._folder)
+            self._homes[source] = folder_of(source, cell, self._folder)
         return self._homes[source] / cell
 
 
@@ -152,7 +152,7 @@ def _one_pixel_each(batch: torch.Tensor) -> Floats:
     return np.asarray(pixels[np.arange(len(pixels)), :, places], np.float64)
 
 
-def _home(source: str, name: str, folder: str | None) -> Path:
+def folder_of(source: str, name: str, folder: str | None) -> Path:
     """The folder that a table's file names are relative to."""
     if folder:
         return Path(folder)

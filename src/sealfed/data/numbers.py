@@ -46,14 +46,13 @@ def typical(
     columns: Sequence[Floats], rows: Rows, sites: int
 ) -> Asking[tuple[list[Typical | None], Floats]]:
     """For each column, what most sites' values are like, and its fence as [low, high]."""
-    points, sizes, spreads = [], [], []
+    points, sizes, spreads = list[Floats](), list[Floats](), list[Floats]()
     for column in columns:
         values = sample(column, rows)
         count = min(_POINTS, len(values))
         points.append(_at(values, (np.arange(count) + 0.5) / max(count, 1)))
-        size, spread = size_and_spread(values)
-        sizes.append(np.array([size] if size else []))
-        spreads.append(np.array([spread] if spread else []))
+        for votes, vote in zip((sizes, spreads), size_and_spread(values), strict=True):
+            votes.append(np.array([vote] if vote else []))
     wanted = [(points, 0.25), (points, 0.75), (sizes, 0.5), (spreads, 0.5)]
     wanted += [(sizes, 0.3), (sizes, 0.7)]
     queries = [(own, share) for each, share in wanted for own in each]
@@ -115,4 +114,4 @@ def _off_grid(places: Rows) -> Floats:
 
 
 def _at(ordered: Floats, shares: float | Floats) -> Floats:
-    return ordered[(np.asarray(shares) * len(ordered)).astype(int)]
+    return np.asarray(ordered[(np.asarray(shares) * len(ordered)).astype(int)])

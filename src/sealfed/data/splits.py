@@ -1,7 +1,6 @@
 """Which rows belong to which site, and which of them are held out."""
 
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +8,7 @@ import pandas as pd
 from sealfed import seeds
 from sealfed.arrays import Floats
 from sealfed.config import DataConfig
+from sealfed.data import sources
 from sealfed.data.cells import Rows
 from sealfed.data.layouts import SPLIT_NAMES
 from sealfed.errors import DataError
@@ -35,7 +35,7 @@ def names_in(column: pd.Series) -> pd.Series:
 
 def file_names(table: pd.DataFrame) -> pd.Series:
     codes, files = table.index.codes[0], table.index.levels[0]
-    names = [Path(file).stem for file in files]
+    names = [sources.stem(file) for file in files]
     [(name, count)] = Counter(names).most_common(1)
     if count > 1:
         raise DataError(f'{count} files would all be the site "{name}". Give them different names.')

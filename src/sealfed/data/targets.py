@@ -151,7 +151,7 @@ class Targets:
             # Under differential privacy, each site judges by its own rows and says yes or no.
             own, marks = own >= config.min_category_rows, np.zeros(0)
             own[2] |= tabular and len(distinct) > _FEW and _is_beyond(numbers, len(distinct))
-        words, count, fractions, mapped, sites, *marks = yield from agreeing.total(
+        words, count, fractions, mapped, sites, *sketch = yield from agreeing.total(
             [*own, bool(config.labels), 1, *marks]
         )
         if config.task or config.classes or mapped > 0.5 or count < 10 * words:
@@ -159,7 +159,7 @@ class Targets:
         column.as_numbers(_REMEDY)
         if fractions > 0.5 or private or not tabular:
             return fractions > 0.5, round(sites)
-        if (kinds := agreeing.distinct(np.array(marks))) <= _FEW:
+        if (kinds := agreeing.distinct(np.array(sketch))) <= _FEW:
             return False, round(sites)
         return bool((yield from agreeing.total(_is_beyond(numbers, kinds)))), round(sites)
 

@@ -72,9 +72,9 @@ def _other_files(source: Path, data: DataConfig) -> Iterator[Path]:
         for _, column in table.items():
             cells = column.dropna()
             if len(cells) and (first := _image_name(cells.iloc[0])):
-                from sealfed.data.images import _home
+                from sealfed.data.images import folder_of
 
-                home = _home(str(source), first, data.images)
+                home = folder_of(str(source), first, data.images)
                 yield from (home / name for name in map(_image_name, cells) if name)
 
 
