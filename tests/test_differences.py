@@ -114,7 +114,8 @@ def test_wild_cells_do_no_harm_and_are_named(saved, caplog):
     assert not caplog.text
     table.loc[[1, 5, 10], "w"] = 9999
     assert accuracy(table) > clean - 0.01 > 0.88
-    assert 'Site "b": 2 cell(s) of "w"' in caplog.text
+    assert '3 cell(s) of "w"' in caplog.text
+    assert '9999 at site "c"' in caplog.text
     assert "rows.csv, row 12" in caplog.text
 
 

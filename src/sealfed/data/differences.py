@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 _OTHER_UNIT, _ROUGHLY_OTHER_UNIT = 7, 25  # Ratios of sizes. The second is for noisy statistics.
 _OTHER_SPREAD = 4
-_APART, _WILD = 6, 30  # Standard deviations.
+_APART, _WILD = 6, 40  # Standard deviations.
+_NAMED_CELLS = 5
 _ENOUGH_VALUES, _ENOUGH_LABELS = 5, 10
 _BINARY = [0, 1], [1, 2], [-1, 1], [2, 4]
 _MOST_UNKNOWN = 0.2  # Of a site's training rows, whose labels the model lacks.
@@ -45,17 +46,25 @@ class Checks:
         """Name the cells that are far from all others, such as 9999 for a missing value."""
         if loosely(column.name) in self._accepted:
             return
-        wild = np.abs(column.numbers) > typical.size + _WILD * (typical.spread or typical.size)
+        spread = max(typical.spread or typical.size, typical.size / 100)
+        wild = np.abs(column.numbers) > typical.size + _WILD * spread
         if not wild.any():
             return
-        found = {site: np.sort(rows[wild[rows]]) for site, rows in sites.items()}
-        for site, rows in [each for each in found.items() if len(each[1])][:5]:
-            cells = [f"{column.numbers[row]:g} ({at(column.cells.index[row])})" for row in rows[:5]]
-            log.warning(
-                'Site "%s": %d cell(s) of "%s" are far from its typical value of %.3g, and get '
-                "little weight: %s. If they stand for a missing value, list it in data.missing.",
-                *(site, len(rows), column.name, typical.size, "; ".join(cells)),
-            )
+        # Each site's first cell comes before any site's second.
+        found = sorted(
+            (turn, site, row)
+            for site, rows in sites.items()
+            for turn, row in enumerate(np.sort(rows[wild[rows]])[:_NAMED_CELLS].tolist())
+        )
+        cells = [
+            f'{column.numbers[row]:g} at site "{site}" ({at(column.cells.index[row])})'
+            for _, site, row in found[:_NAMED_CELLS]
+        ]
+        log.warning(
+            '%d cell(s) of "%s" are far from its typical value of %.3g, and get little weight: %s. '
+            "If they stand for a missing value, list it in data.missing.",
+            *(np.count_nonzero(wild), column.name, typical.size, "; ".join(cells)),
+        )
 
     def labels(
         self, site: str, column: Column, rows: Rows, own: Collection[str], others: Collection[str]

@@ -19,7 +19,7 @@ _POINTS = 20  # A site's values are summarised by so many of its quantiles, and 
 _FENCE = 10  # Interquartile ranges.
 _IQR_OF_A_NORMAL = 1.349
 _COMMON_ZEROS = 0.1
-_CLOSE = 1.25  # The middle sites agree on a column's size if theirs are within this ratio.
+_CLOSE = 1.25  # A site agrees on a column's size if its own is within this ratio.
 
 # The grid is logarithmic, for either sign, from 2^-64 to 2^64. Each pass finds five more bits.
 _STEPS, _OCTAVES = 128, 64
@@ -54,15 +54,15 @@ def typical(
         for votes, vote in zip((sizes, spreads), size_and_spread(values), strict=True):
             votes.append(np.array([vote] if vote else []))
     wanted = [(points, 0.25), (points, 0.75), (sizes, 0.5), (spreads, 0.5)]
-    wanted += [(sizes, 0.3), (sizes, 0.7)]
     queries = [(own, share) for each, share in wanted for own in each]
     found = (yield from _quantiles(queries, sites)).reshape(len(wanted), -1)
-    low, high, size, spread, smaller, larger = found
+    low, high, size, spread = found
     # Codes such as 1 and 2 can have equal quartiles.
     width = np.where(high > low, high - low + _RESOLUTION * (abs(low) + abs(high)), abs(low))
     fences = np.stack([low - _FENCE * width, high + _FENCE * width], 1)
-    alike = np.minimum(larger / size.clip(min=1e-30), size / smaller.clip(min=1e-30)) <= _CLOSE
-    alike &= sites > 2
+    mine = np.array([own.sum() for own in sizes])
+    is_close = (mine <= _CLOSE * size) & (size <= _CLOSE * mine)
+    alike = 2 * (yield from agreeing.counts(is_close, sites)) > sites
     return [
         Typical(*each) if each[0] else None
         for each in zip(size.tolist(), spread.tolist(), alike.tolist(), strict=True)

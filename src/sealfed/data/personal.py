@@ -31,7 +31,7 @@ _NAME_OF_DETAILS = re.compile(rf"(^| )({'|'.join(_KINDS_OF_DETAIL)})( ?\d)?$|^na
 _NAME_OF_RECORD = re.compile(
     f"(^| )(mrn|({_PERSON}|record|sample|case|account|card|chart)( code)? ?{_NUMBER})$"
 )
-_NAME_OF_ID = re.compile("(^| )(id|uuid|guid)s?$|^id ")
+_NAME_OF_ID = re.compile("(^| )(id|uuid|guid)s?$|^id |^row ?names?$")
 _NAME_OF_SERIAL = re.compile(f"(^| )({_NUMBER}|index|row|key|record|unnamed 0)$|^{_PERSON}$")
 _NAME_OF_DATE = re.compile("(^| )(date|datetime|timestamp|dt)s?( |$)")
 
