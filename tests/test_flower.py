@@ -106,9 +106,20 @@ def test_a_heavy_node_that_leaves_or_fails_is_in_no_mean(tmp_path):
         Grid(with_handlers(ClientApp()), tmp_path, gone),
         Grid(with_handlers(ClientApp(), [4]), tmp_path),
     ):
-        Encrypted(FedAvg()).start(grid, record(START), 1)
+        Encrypted(FedAvg(), min_sites=2).start(grid, record(START), 1)
         np.testing.assert_allclose(load_file(tmp_path / "4")["w"], (200 + 3000) / 1100, rtol=1e-6)
         assert b"patient" not in grid.seen
+
+
+def test_a_sum_needs_three_nodes_wherever_there_are_three(tmp_path):
+    with pytest.raises(FederationError, match="No round had 3 nodes"):
+        Encrypted(FedAvg()).start(Grid(with_handlers(ClientApp(), [4]), tmp_path), record(START), 1)
+    grid = Grid(with_handlers(ClientApp()), tmp_path)
+    Encrypted(FedAvg(fraction_train=0.5)).start(grid, record(START), 1)
+    np.testing.assert_allclose(load_file(tmp_path / "2")["w"], 43_200 / 11_100, rtol=1e-6)
+    del grid.nodes[4]
+    Encrypted(FedAvg()).start(grid, record(START), 1)
+    np.testing.assert_allclose(load_file(tmp_path / "2")["w"], 3200 / 1100, rtol=1e-6)
 
 
 def test_with_only_one_side_changed_no_update_is_sent(tmp_path):
@@ -118,7 +129,7 @@ def test_with_only_one_side_changed_no_update_is_sent(tmp_path):
     keyless = Grid(with_handlers(ClientApp()), tmp_path / "elsewhere")
     lonely = Grid(with_handlers(ClientApp(), [3, 4]), tmp_path)
     for grid in (stock, keyless, lonely):
-        with pytest.raises(FederationError, match="No round had two nodes"):
+        with pytest.raises(FederationError, match="No round had 3 nodes"):
             Encrypted(FedAvg()).start(grid, record(START), 1)
     assert max(len(grid.seen) for grid in (wrapped, stock, keyless)) < START["w"].nbytes
 

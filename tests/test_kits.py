@@ -24,6 +24,7 @@ from sealfed.deploy import certificates, fleet, member
 from sealfed.deploy.kits import Kit
 from sealfed.deploy.node import Node
 from sealfed.deploy.post import CHUNK, Post
+from sealfed.folder import claimed
 from sealfed.names import SELECTIVE_METHODS
 
 QUICK = {"rounds": 2, "deploy": {"return_wait": 0, "silence": 2, "start_wait": 60}}
@@ -48,11 +49,13 @@ def node(site, folder="kits"):
     return Node(Kit.open(f"{folder}/{site}", "site"))
 
 
-def federate(overrides=None, server=(), sites=SITES):
+def federate(overrides=None, server=(), sites=SITES, **options):
     """Each party's future, once all have ended."""
-    with ThreadPoolExecutor(4) as threads:
+    with ThreadPoolExecutor(1 + len(sites)) as threads:
         return {
-            "server": threads.submit(sealfed.serve, "kits/server", "out/server", overrides=server)
+            "server": threads.submit(
+                sealfed.serve, "kits/server", "out/server", overrides=server, **options
+            )
         } | {
             site: threads.submit(
                 sealfed.join,
@@ -263,6 +266,8 @@ def test_check_needs_no_server_and_writes_nothing():
         "age": "number",
         "ward": "2 categories",
     }
+    assert "disclosed" in member.check("kits/north", "data/north.csv")
+    assert "Values that leave a site" in done.stdout
     wrong = CliRunner().invoke(app, [*arguments, "data/north.csv", "--set", "data.label=lable"])
     assert 'Did you mean "label"' in wrong.stderr
 
@@ -281,3 +286,97 @@ def test_a_site_keeps_its_rounds_from_a_server_that_has_lost_them(run):
     with pytest.raises(sealfed.SealfedError, match=r"another run|would lose"):
         joined.result()
     assert before == {file: file.read_bytes() for file in Path("out/north/checkpoint").iterdir()}
+
+
+# FedAvg, in which a file named like "north-2-spoil" says what a site does to that round.
+FATED = """
+from pathlib import Path
+
+def fated(site):
+    trained = site.train(site.shared)
+    if Path(f"{site.name}-{site.round}-leave").exists():
+        raise SystemExit
+    if Path(f"{site.name}-{site.round}-spoil").exists():
+        trained = {name: 1e30 * tensor for name, tensor in trained.items()}
+    mean = yield from site.average(trained)
+    site.shared = trained if Path(f"{site.name}-{site.round}-forget").exists() else mean
+"""
+
+
+@pytest.fixture
+def fated(kits):
+    Path("fated.py").write_text(FATED)
+    return ["method.name=fated.py:fated", "protection.name=none", "rounds=3"]
+
+
+def test_two_of_four_sites_wait_for_a_third_and_say_who_took_part(kits, fated, caplog):
+    caplog.set_level("INFO", "sealfed")
+    sites, address = [*SITES, "east"], Kit.open(kits["server"], "server").card.address
+    sealfed.provision(QUICK, sites, address, "kits")
+    shutil.copy("data/south.csv", "data/east.csv")
+    for site in ("west", "east"):
+        Path(f"{site}-2-leave").touch()
+    with ThreadPoolExecutor(1) as threads:
+        federation = threads.submit(federate, None, fated, sites)
+        until(lambda: "Waiting for east, west." in caplog.text.partition("Round 2 stopped")[2])
+        assert len(Path("out/north/rounds.jsonl").read_text().splitlines()) == 1
+        Path("west-2-leave").unlink()
+        west = sealfed.join("kits/west", "data/west.csv", "out/west", overrides=fated)
+    ended = federation.result()
+    for summary in (ended["server"].result(), ended["north"].result().summary, west.summary):
+        assert [summary[key] for key in ("sites", "smallest_sum", "absences")] == [4, 3, 2]
+        assert "disclosed" not in json.dumps(summary)
+    counts = [(line["smallest_sum"], line["absences"]) for line in ended["north"].result().rounds]
+    assert counts == [(4, 0), (3, 1), (3, 1)]
+
+
+def test_a_resumed_server_goes_back_to_before_a_spoilt_round(fated):
+    Path("west-2-spoil").touch()
+    with pytest.raises(FederationError, match="Round 3 stopped"):
+        federate(server=fated)["server"].result()
+    Path("west-2-spoil").unlink()
+    ended = federate(server=fated, resume=True)
+    right = sealfed.run(Config.changed({"data": {"path": "data"}}, fated))
+    assert [line["round"] for line in ended["north"].result().rounds] == [1, 2, 3]
+    assert ended["west"].result().summary["global"] == pytest.approx(right.summary["global"], 0.2)
+
+
+def test_sites_without_a_majority_keep_the_last_global_model_and_their_rows(fated):
+    for site in SITES:
+        Path(f"{site}-2-forget").touch()
+    for party in federate(server=fated).values():
+        with pytest.raises(FederationError, match="no global model"):
+            party.result()
+    assert len({Path(f"out/{s}/global/model.safetensors").read_bytes() for s in SITES}) == 1
+
+    pd.read_csv("data/west.csv").sort_values("age").to_csv("data/west.csv", index=False)
+    facts = json.loads(Path("out/server/checkpoint/round-000001.json").read_text())["facts"]
+    hello = {"run": facts["run"], "round": 1, "terms": facts["server"]}
+    with post_room() as post, ThreadPoolExecutor(1) as threads:
+        joined = threads.submit(
+            sealfed.join, "kits/west", "data/west.csv", "out/west", overrides=fated
+        )
+        until(post.present)
+        [(_, reply)] = post(wire.pack("hello", hello), ["west"])
+    assert wire.unpack(reply).kind == "out"
+    with pytest.raises(sealfed.DataError, match='rows of site "west"'):
+        joined.result()
+
+
+def test_neither_a_server_nor_a_site_takes_a_folder_that_is_in_use():
+    with claimed(Path("out")):
+        with pytest.raises(ConfigError, match="Another run is using"):
+            sealfed.serve("kits/server", "out", overwrite=True)
+        with pytest.raises(ConfigError, match="Another run is using"):
+            sealfed.join("kits/north", "data/north.csv", "out")
+
+
+def test_privacy_spent_in_an_opening_that_crashed_stays_spent():
+    Path("out/north").mkdir(parents=True)
+    spent = '\n["north", 0.5, 1.0, 1, 1e-06]'
+    Path("out/north/privacy.jsonl").write_text(spent)
+    ended = federate(server=["privacy.noise=5.0", "protection.name=none"])
+    assert Path("out/north/privacy.jsonl").read_text().startswith(spent)
+    north, south = (ended[site].result().summary["privacy"]["epsilon"] for site in SITES[:2])
+    assert north > 2 * south
+    assert Config.load("out/north/config.toml").data.split_by == "content"

@@ -1,15 +1,34 @@
 """The sums that a server will make under a config. Nothing here can decrypt."""
 
+import sys
 from functools import partial
 
 from sealfed.ckks import adder, classic
 from sealfed.config import Config
+from sealfed.errors import ConfigError
 from sealfed.protection import plain
 from sealfed.protection.base import Adders
 from sealfed.selective import steps
 
+_CIPHERTEXT_FILE = 2**18  # Bytes, with room to spare.
+
+
+def require_room(config: Config) -> None:
+    """SEAL passes each ciphertext through a file, and says only "I/O error" if that is refused."""
+    if sys.platform == "win32" or config.protection.name == "none":
+        return
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if 0 <= limit < _CIPHERTEXT_FILE:
+        raise ConfigError(
+            f"This process may write files of only {limit:,} bytes, and encryption needs "
+            f"temporary files of {_CIPHERTEXT_FILE:,}. Raise the limit with ulimit -f."
+        )
+
 
 def for_server(config: Config, key_id: str, classic_public: bytes) -> Adders:
+    require_room(config)
     protection = config.protection
     tuned: Adders = {adder.SCHEME: partial(adder.CkksSum, key_id)}
     clear: Adders = {plain.SCHEME: plain.PlainSum}

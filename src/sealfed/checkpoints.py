@@ -1,17 +1,29 @@
 """Checkpoints that a crash or a full disk cannot spoil. docs/formats.md describes their files."""
 
+import errno
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sealfed import wire
-from sealfed.errors import DataError
+from sealfed.errors import DataError, SealfedError
 
 FORMAT = 1
+
+_REMEDIES: dict[int | None, str] = {
+    errno.ENOSPC: "Free some space on that disk.",
+    errno.EDQUOT: "Free some space, or have your disk quota raised.",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk.",
+}
+
+
+class WriteError(SealfedError, OSError):
+    """A file that cannot be written, as on a full disk."""
 
 
 @dataclass(frozen=True)
@@ -25,17 +37,20 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Each is a list of files, and counts once that list is in place. The last two are kept."""
+    """Each is a list of files, and counts once that list is in place. The last few are kept."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, kept: int = 2) -> None:
+        self._folder, self._kept = folder, kept
 
     def save(self, number: int, facts: Mapping[str, Any], changed: Mapping[str, bytes]) -> None:
         """Messages that are not in `changed` carry over from the checkpoint before."""
-        self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        before = self.latest(number - 1)
-        files = {name: file.name for name, file in before.files.items()} if before else {}
-        kept = {*files.values(), self._list(before.round).name} if before else set()
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        files: dict[str, str] = {}
+        kept: set[str] = set()
+        for earlier in sorted(each for each in self._numbers() if each < number)[1 - self._kept :]:
+            files = {name: file.name for name, file in self._read(earlier).files.items()}
+            kept |= {*files.values(), self._list(earlier).name}
         for name, message in changed.items():
             files[name] = f"{wire.unpack(message).id}.sfed"
             write_whole(self._folder / files[name], message)
@@ -51,8 +66,13 @@ class Checkpoints:
 
     def latest(self, at_most: float = float("inf")) -> Checkpoint | None:
         number = max((number for number in self._numbers() if number <= at_most), default=None)
-        if number is None:
-            return None
+        return None if number is None else self._read(number)
+
+    def drop_after(self, number: int) -> None:
+        for later in (each for each in self._numbers() if each > number):
+            self._list(later).unlink()
+
+    def _read(self, number: int) -> Checkpoint:
         try:
             content = json.loads(self._list(number).read_bytes())
             if content["format"] == FORMAT:
@@ -61,10 +81,6 @@ class Checkpoints:
         except (KeyError, TypeError, ValueError):
             raise DataError(f"The checkpoint {self._list(number)} is damaged.") from None
         raise DataError(f"The checkpoint {self._list(number)} needs a later sealfed.")
-
-    def drop_after(self, number: int) -> None:
-        for later in (each for each in self._numbers() if each > number):
-            self._list(later).unlink()
 
     def _numbers(self) -> list[int]:
         return [int(file.stem[-6:]) for file in self._folder.glob("round-??????.json")]
@@ -76,9 +92,23 @@ class Checkpoints:
         if os.name == "posix":
             descriptor = os.open(self._folder, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                with writing(self._folder):
+                    os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's error into one with the place, the cause and the remedy."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        remedy = _REMEDIES.get(error.errno, "Check the path, and your right to write there.")
+        failure = WriteError(f"Cannot write {path}: {cause}. {remedy}")
+        failure.errno = error.errno
+        raise failure from None
 
 
 def write_whole(path: Path, content: bytes, private: bool = False) -> None:
@@ -87,12 +117,14 @@ def write_whole(path: Path, content: bytes, private: bool = False) -> None:
     A `private` one is its owner's alone from the moment that it exists.
     """
     draft = path.with_name(f"{path.name}.part")
-    try:
-        draft.unlink(missing_ok=True)
-        with open(draft, "xb", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    opener = partial(os.open, mode=0o600 if private else 0o666)
+    with writing(path):
+        try:
+            draft.unlink(missing_ok=True)
+            with open(draft, "xb", opener=opener) as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

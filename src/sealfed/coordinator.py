@@ -22,6 +22,10 @@ Transport = Callable[[bytes, Sequence[str]], Iterable[tuple[str, bytes]]]
 """Sends one message to some sites, and gives their replies one at a time. Some may never come."""
 
 
+class MostSatOut(FederationError):
+    """A round lost its quorum because sites could not do it, and not because they were away."""
+
+
 @dataclass
 class Outcome:
     """All that the server knows of a round once it has ended."""
@@ -32,6 +36,8 @@ class Outcome:
     sites: list[str] = field(default_factory=list)
     rejected: dict[str, str] = field(default_factory=dict)
     sums: int = 0
+    majority: list[str] = field(default_factory=list)  # Those that hold the global state.
+    sat_out: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:
@@ -43,11 +49,15 @@ class Outcome:
         return sorted(set(self.asked) - set(self.sites))
 
 
+def draw_size(config: Config, sites: int) -> int:
+    return max(config.min_sites, round(config.fraction * sites))
+
+
 def drawn(
     config: Config, sites: Sequence[str], number: int, present: Collection[str] | None = None
 ) -> list[str]:
     """A site that is drawn but not `present` gives its place to the next in the draw."""
-    count = max(config.min_sites, round(config.fraction * len(sites)))
+    count = draw_size(config, len(sites))
     order = sorted(sites, key=lambda site: seeds.derive(config.seed, "draw", number, site))
     standing_in = [site for site in order if present is None or site in present]
     return sorted({*order[:count], *standing_in[:count]})
@@ -90,12 +100,12 @@ class Coordinator:
         self._holders = self._holders - set(sites) | holders
         return set(replies)
 
-    def dismiss(self, sites: Sequence[str], *, finished: bool) -> None:
+    def dismiss(self, sites: Sequence[str], facts: Mapping[str, Any], *, finished: bool) -> None:
         """Even a site that missed the closing round gets the final model."""
         outcome = Outcome("close", self._config.rounds + 1, sites)
         if finished:
             self._catch_up(sites, outcome)
-        list(self._ask(wire.pack("end", {"finished": finished}), sites, outcome))
+        list(self._ask(wire.pack("end", {"finished": finished, **facts}), sites, outcome))
 
     def play(self, stage: str, number: int, sites: Sequence[str]) -> Outcome:
         outcome = Outcome(stage, number, sites)
@@ -112,9 +122,17 @@ class Coordinator:
 
         outcome.sites = sorted(digests)
         self._require_quorum(outcome.sites, outcome)
-        [(self.digest, _)] = Counter(map(digests.get, outcome.sites)).most_common(1)
-        self._holders = {site for site in digests if digests[site] == self.digest}
+        [(digest, holders)] = Counter(map(digests.get, outcome.sites)).most_common(1)
         # At the start a difference is normal: one seed gives other last bits on other processors.
+        if stage != "open" and 2 * holders <= len(digests):
+            raise FederationError(
+                f"{outcome.name} stopped: there is no global model, since at most {holders} of its "
+                f"{len(digests)} sites ended it with the same one. A method must set site.shared "
+                "from a mean, as in `yield from site.average(...)`, and keep what is a site's own "
+                "in site.personal."
+            )
+        outcome.majority = [site for site in outcome.sites if digests[site] == digest]
+        self.digest, self._holders = digest, set(outcome.majority)
         if stage != "open" and (odd := sorted(digests.keys() - self._holders)):
             log.warning("%s: the global state differs at %s.", outcome.name, ", ".join(odd))
         return outcome
@@ -171,7 +189,9 @@ class Coordinator:
                 self._reject(site, error, outcome)
                 continue
             waiting.remove(site)
-            if reply.kind != "out":
+            if reply.kind == "out":
+                outcome.sat_out.add(site)
+            else:
                 yield site, reply
 
     def _reject(self, site: str, error: MessageError, outcome: Outcome) -> None:
@@ -179,8 +199,10 @@ class Coordinator:
         log.warning("%s: a message from %s was rejected. %s", outcome.name, site, error)
 
     def _require_quorum(self, sites: Sequence[str], outcome: Outcome) -> None:
-        if len(sites) < self._config.min_sites:
-            raise FederationError(
-                f"{outcome.name} stopped: {len(sites)} of {len(outcome.asked)} sites took "
-                f"part, and min_sites is {self._config.min_sites}."
-            )
+        if len(sites) >= self._config.min_sites:
+            return
+        reason = (
+            f"{outcome.name} stopped: {len(sites)} of {len(outcome.asked)} sites took "
+            f"part, and min_sites is {self._config.min_sites}."
+        )
+        raise MostSatOut(reason) if len(outcome.sat_out) > len(sites) else FederationError(reason)

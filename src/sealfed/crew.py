@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 
+from sealfed.checkpoints import WriteError
 from sealfed.errors import SealfedError, explain
 from sealfed.home import Home
 from sealfed.names import plugin_parts
@@ -57,6 +58,7 @@ class Crew:
             for process in self._processes:
                 process.kill()
                 process.join()
+            self._workers, self._processes, self._lines, self._commons = 1, [], {}, {}
 
     def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         """Replies come in the order of `names`, so the server's sums do not vary either."""
@@ -67,7 +69,7 @@ class Crew:
             site, started = self._home.sites[name], time.perf_counter()
             reply = site.handle(message)
             self._patience -= time.perf_counter() - started
-            if site.failure and site.opening:
+            if site.failure and (site.opening or isinstance(site.failure, WriteError)):
                 raise site.failure
             yield name, reply
 
@@ -169,6 +171,7 @@ class Crew:
             "is_new": is_new,
             "rounds_trained": site.state.rounds_trained,
             "failure": site.failure and explain(site.failure),
+            "cannot_write": isinstance(site.failure, WriteError),
             "seconds": home.ledger.clock.seconds,
             "spent": home.spending.entries[name],
             "notes": [(note.name, note.levelno, note.getMessage()) for note in notes],
@@ -179,6 +182,8 @@ class Crew:
 
     def _mirror(self, name: str, line: Connection) -> None:
         home, site, report = self._home, self._home.sites[name], json.loads(line.recv_bytes())
+        if report["cannot_write"]:
+            raise WriteError(report["failure"])
         if report["is_new"]:
             self._commons[line] = State({}).with_common(line.recv_bytes())
         if report["changed"]:

@@ -53,10 +53,14 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
     method = f"{summary['method']}, " if summary["method"] else ""
     yield "Method", f"{method}protection {summary['protection']}"
     yield "Federation", f"{summary['sites']} sites, {summary['rounds']} rounds"
+    if summary.get("smallest_sum"):
+        yield "Smallest sum", f"{summary['smallest_sum']} sites"
+    if summary.get("warning"):
+        yield "Warning", summary["warning"]
     if summary.get("data"):
         yield from of_data(summary["data"])
     if summary.get("absences"):
-        yield "Absences", f"{summary['absences']} (rounds.jsonl names the sites)"
+        yield "Absences", f"{summary['absences']} (rounds.jsonl has them by round)"
     if summary.get("base"):
         yield "Untuned model", score(summary["base"])
     if summary["method"]:
@@ -122,6 +126,18 @@ def of_data(data: Mapping[str, Any]) -> Rows:
             alike["categories" if re.match(r"\d+ categories", how) else how].append(name)
         for how, names in alike.items():
             yield title, f"{listed(names, 8)}: {how}"
+    if "disclosed" in data:
+        yield from of_disclosed(data["disclosed"])
+
+
+def of_disclosed(disclosed: Mapping[str, list[str]]) -> Rows:
+    """Every value, so that an operator can read them all before any is sent."""
+    title = "Values that leave a site"
+    for column, values in disclosed.items():
+        if values:
+            yield title, f"{column!r}: {', '.join(map(repr, values))}"
+    if not any(disclosed.values()):
+        yield title, "no label or category"
 
 
 def score(scores: Mapping[str, float | None] | None, brief: bool = False) -> str:

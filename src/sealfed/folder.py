@@ -2,13 +2,16 @@
 
 import json
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import filelock
+
 from sealfed import settings
-from sealfed.checkpoints import Checkpoints, write_whole
+from sealfed.checkpoints import Checkpoints, WriteError, write_whole, writing
 from sealfed.config import Config
 from sealfed.errors import ConfigError, DataError
 
@@ -28,6 +31,7 @@ _OUTPUTS = (
     "transcript",
     "checkpoint",
 )
+_LOCK = ".sealfed.lock"
 _LONGEST_NAME = 200
 # What runs used before these settings had defaults that depend on the study.
 _FIRST_MIN_SITES, _FIRST_SPLIT = 2, "position"
@@ -35,9 +39,10 @@ _FROM_PYTHON = "# Given from Python, in place of the settings: "
 
 
 class RunFolder:
-    def __init__(self, path: Path, overwrite: bool = False, resume: bool = False) -> None:
-        """Checks the place, and touches nothing until `begin`."""
-        self.path, self.checkpoints = path, Checkpoints(path / "checkpoint")
+    """Get one from `claimed`. It checks the place, and touches nothing until `begin`."""
+
+    def __init__(self, path: Path, overwrite: bool, resume: bool, checkpoints: int) -> None:
+        self.path, self.checkpoints = path, Checkpoints(path / "checkpoint", checkpoints)
         self.names: dict[str, str] = {}  # Each site's name as a file's.
         self._lines = path / "rounds.jsonl"
         self._early: list[tuple[int, str, str, bytes]] = []  # Messages from before `begin`.
@@ -46,15 +51,17 @@ class RunFolder:
         ]
         if overwrite and resume:
             raise ConfigError("A run can be resumed or replaced, but not both.")
-        if self._old and not self._lines.exists():
+        # Privacy is spent in the opening round, before a run has written anything else.
+        foreign = [place for place in self._old if place.name != SPENDING]
+        if foreign and not self._lines.exists():
             raise ConfigError(
-                f"{self._old[0]} is not part of a run, and a run would replace it. "
+                f"{foreign[0]} is not part of a run, and a run would replace it. "
                 "Choose another folder."
             )
         self.resumes = resume and self.checkpoints.latest() is not None
         if self.resumes:
             self._old = []
-        elif resume and self._old and self._lines.stat().st_size:
+        elif resume and foreign and self._lines.stat().st_size:
             raise ConfigError(f"{path} holds a run, but no checkpoint to go on from.")
         elif self._old and not (overwrite or resume):
             raise ConfigError(
@@ -73,6 +80,17 @@ class RunFolder:
         split_by = stored.get("data", {}).get("split_by", _FIRST_SPLIT)
         return config.with_defaults(stored.get("min_sites", _FIRST_MIN_SITES), split_by)
 
+    def require_given(self, parts: Collection[str]) -> None:
+        """Refuses to resume with other parts from Python than the run had."""
+        if not self.resumes or not (self.path / CONFIG).exists():
+            return
+        if set(had := from_python(self.path)) != set(parts):
+            then, now = (", ".join(f"{p}=" for p in each) or "nothing" for each in (had, parts))
+            raise ConfigError(
+                f"The run in {self.path} cannot be resumed: from Python it was given {then}, and "
+                f"now {now}. Call sealfed.run as at first, with resume=True."
+            )
+
     def begin(
         self, config: Config, sites: Collection[str], from_python: Collection[str] = ()
     ) -> None:
@@ -80,22 +98,19 @@ class RunFolder:
         heading = f"# A sealfed run, format {FORMAT}\n"
         if from_python:
             heading += f"{_FROM_PYTHON}{', '.join(from_python)}\n"
-        try:
+        with writing(self.path):
             while self._old:
                 old = self._old.pop(0)
                 shutil.rmtree(old) if old.is_dir() and not old.is_symlink() else old.unlink()
-            self.path.mkdir(parents=True, exist_ok=True)
             self._lines.touch()
             write_whole(self.path / CONFIG, (heading + config.to_toml()).encode())
             for name in _MADE_FROM_THE_RUN:
                 (self.path / name).unlink(missing_ok=True)
-        except OSError as error:
-            raise ConfigError(f"Cannot write the run to {self.path}: {error.strerror}.") from None
         while self._early:
             self.record(*self._early.pop())
 
     def add_round(self, line: Mapping[str, Any]) -> None:
-        with self._lines.open("a", encoding="utf-8") as file:
+        with writing(self._lines), self._lines.open("a", encoding="utf-8") as file:
             print(json.dumps(line), file=file)
 
     def rounds_until(self, number: int) -> list[dict[str, Any]]:
@@ -112,13 +127,63 @@ class RunFolder:
         if not self.names:
             self._early.append((exchange, way, site, message))
             return
-        (self.path / "transcript").mkdir(exist_ok=True)
-        name = f"{exchange:06}-{way}-{self.names[site]}.sfed"
-        (self.path / "transcript" / name).write_bytes(message)
+        file = self.path / "transcript" / f"{exchange:06}-{way}-{self.names[site]}.sfed"
+        with writing(file):
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(message)
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """summary.json comes last and whole, so it marks a finished run."""
         write_json(self.path / "summary.json", summary)
+
+
+@contextmanager
+def claimed(
+    path: Path, overwrite: bool = False, resume: bool = False, checkpoints: int = 2
+) -> Iterator[RunFolder]:
+    """The folder, which no other run can have meanwhile. It keeps so many `checkpoints`."""
+    lock, new_folders = path / _LOCK, [each for each in (path, *path.parents) if not each.exists()]
+    is_new_lock, folder = not lock.exists(), None
+    with _locked(lock):
+        try:
+            folder = RunFolder(path, overwrite, resume, checkpoints)
+            yield folder
+        except WriteError as error:
+            if (path / "summary.json").exists() and folder and folder.names:
+                remedy = f"The run is finished: for its page, run sealfed report {path}"
+            else:
+                remedy = "Every finished round is kept: add --resume, or as a site join again."
+            error.args = (f"{error} {remedy}",)
+            raise
+        finally:
+            # A run that never began leaves the place as it found it.
+            with suppress(OSError):
+                if is_new_lock or (folder and folder.names):
+                    lock.unlink()
+                for each in new_folders:
+                    each.rmdir()
+
+
+@contextmanager
+def _locked(file: Path) -> Iterator[None]:
+    """The system frees the lock when its process dies, and filelock closes it in a fork."""
+    lock = filelock.FileLock(file, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ConfigError(
+            f"Another run is using {file.parent}. Stop it, wait for its end, or choose another "
+            "folder."
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write the run to {file.parent}: {error.strerror}. Choose a folder that you "
+            "can write to, on a disk with free space."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def file_names(sites: Collection[str]) -> dict[str, str]:

@@ -1,19 +1,21 @@
 """The sites of one process, with their checkpoints and results. A simulation has all of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from sealfed.checkpoints import Checkpoint
+from sealfed.checkpoints import Checkpoint, writing
 from sealfed.ckks.key import SecretKey
 from sealfed.coordinator import Outcome
+from sealfed.errors import DataError
 from sealfed.folder import SPENDING
 from sealfed.ledger import Ledger
-from sealfed.privacy.account import Spending
+from sealfed.privacy.account import Spending, Use
 from sealfed.protection.base import Protection
 from sealfed.reports import of_run
 from sealfed.result import Result
@@ -34,6 +36,22 @@ def repeatably() -> Iterator[None]:
         yield
 
 
+class _StoredSpending(Spending):
+    """Says where and why, if its file cannot be written."""
+
+    def __init__(self, file: Path, resumed: bool) -> None:
+        super().__init__(file, resumed)
+        self._place = file
+
+    def begin(self) -> None:
+        with writing(self._place):
+            super().begin()
+
+    def add(self, site: str, use: Use) -> None:
+        with writing(self._place):
+            super().add(site, use)
+
+
 class Home:
     def __init__(
         self,
@@ -47,7 +65,7 @@ class Home:
         names, clock = sorted(draft.holdings.names), ledger.clock
         folder = ledger.folder
         self.spending = (
-            Spending(folder.path / SPENDING, folder.keeps_spending) if folder else Spending()
+            _StoredSpending(folder.path / SPENDING, folder.keeps_spending) if folder else Spending()
         )
         self.work = {name: rounds(name, draft, clock, key.derive, self.spending) for name in names}
         self.sites = {
@@ -55,6 +73,9 @@ class Home:
             for name, work in self.work.items()
         }
         self._known: dict[str, Any] = {"scores": {}, "own": {}, "shared": 0, "clear": 0}
+        self._rows = {name: draft.holdings.digest(name) for name in names} if folder else {}
+        # What most sites held after the last whole round. Only its common part counts.
+        self.global_state = State({})
 
     @property
     def study(self) -> Study:
@@ -72,7 +93,9 @@ class Home:
 
     def note(self, outcome: Outcome, **more: Any) -> None:
         """Take in a whole round. The server has no scores, but its sites all have the same."""
-        work, known = self.work[outcome.sites[0]], self._known
+        work, known = self.work[outcome.majority[0]], self._known
+        self.global_state = self.sites[work.name].state
+        self.ledger.attend(outcome)
         known["shared"] = max(
             known["shared"], *(site.shared_values for site in self.sites.values())
         )
@@ -91,20 +114,29 @@ class Home:
         if not self.ledger.folder:
             return
         states = {name: self.sites[name].state for name in outcome.sites}
-        messages = {_COMMON: states[outcome.sites[0]].common_bytes()}
+        messages = {_COMMON: self.global_state.common_bytes()}
         if outcome.stage != "open":
             messages |= {f"site/{n}": s.personal_bytes() for n, s in states.items() if s.personal}
         trained = {name: site.state.rounds_trained for name, site in self.sites.items()}
-        self.ledger.save(
-            outcome.round, facts | {"known": self._known, "trained": trained}, messages
-        )
+        facts |= {"known": self._known, "trained": trained, "rows": self._rows}
+        self.ledger.save(outcome.round, facts, messages)
+
+    def require_same_rows(self, checkpoint: Checkpoint) -> None:
+        """With other rows, or another order, what a model was trained on could become its test."""
+        stored = checkpoint.facts.get("rows", self._rows)  # An older checkpoint has no digests.
+        if changed := [name for name, rows in self._rows.items() if stored.get(name) != rows]:
+            raise DataError(
+                f'The run cannot be resumed: the rows of site "{changed[0]}", their order or their '
+                f"split are not those of round {checkpoint.round}. Put the data and its settings "
+                "back as they were, or start a new run in another folder."
+            )
 
     @staticmethod
     def common_state(checkpoint: Checkpoint) -> State:
         return State({}).with_common(checkpoint.read(_COMMON))
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        common = self.common_state(checkpoint)
+        self.global_state = common = self.common_state(checkpoint)
         self.draft.settle(common.schema)
         for name, site in self.sites.items():
             site.state = replace(common, rounds_trained=checkpoint.facts["trained"][name])
@@ -115,11 +147,10 @@ class Home:
     def result(self) -> Result:
         """The models as they stand, saved if there is a folder."""
         study, folder = self.study, self.ledger.folder
-        latest = max((site.state for site in self.sites.values()), key=lambda state: state.round)
         # A site that was not drawn lately would otherwise be left with an older global state.
         states = {
             name: replace(
-                latest,
+                self.global_state,
                 personal=site.state.personal or study.start.personal,
                 rounds_trained=site.state.rounds_trained,
             )
@@ -148,7 +179,9 @@ class Home:
                     self.result()
             raise
 
-    def finish(self, sites: int, unscored: Sequence[str]) -> Result:
+    def finish(
+        self, unscored: Sequence[str], attendance: Mapping[str, Any] | None = None
+    ) -> Result:
         result, study, known = self.result(), self.study, self._known
         scores = dict(known["scores"])
         # Public data needs no federation, so each model is scored on it once.
@@ -158,7 +191,7 @@ class Home:
                 found = self.ledger.clock("evaluate", study.exam, model)
                 scores[kind] = (scores.get(kind) or {}) | found
         config, shared = study.config, known["shared"]
-        result.summary = self.ledger.summary(config, sites, unscored) | scores
+        result.summary = self.ledger.summary(config, unscored, attendance) | scores
         result.summary |= {
             "method": "custom" if "method" in self.draft.from_python else config.method.name,
             "shared_values": shared,

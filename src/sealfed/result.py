@@ -1,5 +1,6 @@
 """What a run gives back."""
 
+import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sealfed.checkpoints import writing
 from sealfed.config import Config
 from sealfed.data import scaling
 from sealfed.data.schema import Schema
@@ -65,10 +67,21 @@ class Result:
         for site, place in [(None, folder.path / "global"), *places.items()]:
             if (state := self.tensors(site)) is None:
                 continue
-            place.mkdir(parents=True, exist_ok=True)
-            self.weights.save(state, place)
             scores = self.site_scores.get(site) if site else None
-            write_json(place / CARD, card | {"site": site, "scores": scores})
+            with writing(place):
+                self._replace(place, state, card | {"site": site, "scores": scores})
+
+    def _replace(self, place: Path, state: Tensors, card: dict[str, Any]) -> None:
+        """The model that is there stays whole until every file of the new one is written."""
+        draft = place / ".part"
+        draft.mkdir(parents=True, exist_ok=True)
+        try:
+            self.weights.save(state, draft)
+            write_json(draft / CARD, card)
+            for file in list(draft.iterdir()):
+                file.replace(place / file.name)
+        finally:
+            shutil.rmtree(draft)
 
     def _latest(self) -> State:
         return max(self.states.values(), key=lambda state: state.round)

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +13,11 @@ from sealfed import adders, terms
 from sealfed.checkpoints import Checkpoint
 from sealfed.ckks.key import SecretKey
 from sealfed.config import Config
-from sealfed.coordinator import Coordinator, Outcome
+from sealfed.coordinator import Coordinator, MostSatOut, Outcome
 from sealfed.crew import Crew
 from sealfed.data.schema import Schema
 from sealfed.errors import ConfigError, FederationError, explain
-from sealfed.folder import RunFolder
+from sealfed.folder import RunFolder, claimed
 from sealfed.home import Home, repeatably
 from sealfed.ledger import Ledger
 from sealfed.methods import MethodSource
@@ -56,11 +56,15 @@ def run(
     settings = Config.of(Config() if config is None and sites is not None else config)
     if (record or resume) and out is None:
         raise ConfigError("record=True and resume=True need a folder: pass out= too.")
-    folder = None if out is None else RunFolder(Path(out), overwrite, resume)
-    with repeatably():
-        settings = folder.continued(settings) if folder else settings
-        draft = draft_of(settings, model=model, sites=sites, loss=loss, method=method)
-        return Simulation(draft, folder, record).run(started, on_round)
+    given = {"model": model, "sites": sites, "loss": loss, "method": method}
+    place = nullcontext() if out is None else claimed(Path(out), overwrite, resume)
+    with place as folder, repeatably():
+        code = {}
+        if folder:
+            folder.require_given([part for part, value in given.items() if value is not None])
+            settings = folder.continued(settings)
+            code = terms.of_code(model=model, loss=loss, method=method)
+        return Simulation(draft_of(settings, **given), folder, record, code).run(started, on_round)
 
 
 def draft_of(config: Config, **given: Any) -> Draft:
@@ -76,7 +80,14 @@ def draft_of(config: Config, **given: Any) -> Draft:
 
 
 class Simulation:
-    def __init__(self, draft: Draft, folder: RunFolder | None = None, record: bool = False) -> None:
+    def __init__(
+        self,
+        draft: Draft,
+        folder: RunFolder | None = None,
+        record: bool = False,
+        code: terms.Terms | None = None,
+    ) -> None:
+        self._code = code or {}
         config, self._key = draft.config, SecretKey.generate()
         is_classic = config.protection.name == "ckks-classic"
         pair = leader.classic_key(config.protection) if is_classic else None
@@ -90,6 +101,7 @@ class Simulation:
             config, list(self.sites), sums, ledger.counted(self.deliver), ledger.clock
         )
         self._opening: Outcome | None = None
+        self._resumed_at: int | None = None
 
     def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         return self.crew.deliver(message, names)
@@ -100,6 +112,7 @@ class Simulation:
         folder = self._ledger.folder
         if folder and folder.resumes and (checkpoint := folder.checkpoints.latest()):
             self._resume(checkpoint)
+            self._resumed_at = checkpoint.round
         else:
             with self._reasons():
                 self._opening = self._server.open()
@@ -109,11 +122,25 @@ class Simulation:
     def run(self, started: float, on_round: OnRound | None = None) -> Result:
         home, ledger = self._home, self._ledger
         ledger.started = started
+        ledger.expect(len(self.sites))
         rounds = self.study.config.rounds
         home.begin()
-        with home.keeping_models(), self._reasons(), self.crew.at_work():
+        with home.keeping_models(), self._reasons():
             if self._opening:
                 home.save(self._opening, terms=self._terms)
+            try:
+                closing = self._play(rounds, on_round)
+            except MostSatOut as error:
+                if not (earlier := ledger.way_back(self._resumed_at, len(ledger.rounds), error)):
+                    raise
+                self._resume(earlier)
+                closing = self._play(rounds, on_round)
+        return home.finish(closing.absent)
+
+    def _play(self, rounds: int, on_round: OnRound | None) -> Outcome:
+        """The rounds that are left, and then the closing one."""
+        home, ledger = self._home, self._ledger
+        with self.crew.at_work():
             for number in range(len(ledger.rounds) + 1, rounds + 1):
                 ledger.start_round()
                 outcome = self._server.train(number)
@@ -122,7 +149,7 @@ class Simulation:
                 if on_round:
                     on_round(ledger.rounds[-1])
             home.note(closing := self._server.close())
-        return home.finish(len(self.sites), closing.absent)
+        return closing
 
     def _protection(self, configured: Protection) -> Protection:
         return configured
@@ -131,7 +158,7 @@ class Simulation:
     def _terms(self) -> terms.Terms:
         study = self._home.study
         sizes = {f'the rows of "{n}"': [len(s.train), len(s.test)] for n, s in study.sites.items()}
-        found = terms.of_run(study.config) | study.fingerprint() | sizes
+        found = terms.of_run(study.config) | study.fingerprint() | sizes | self._code
         return dict(json.loads(json.dumps(found, default=str)))
 
     def _resume(self, checkpoint: Checkpoint) -> None:
@@ -145,6 +172,7 @@ class Simulation:
         self._home.restore(checkpoint)
         if odd := terms.changes(self._terms, facts["terms"], "in the run"):
             raise ConfigError(f"The run cannot be resumed with other settings or data: {odd}.")
+        self._home.require_same_rows(checkpoint)
         self._ledger.restore(checkpoint)
         self._server.restore(next(iter(self.sites.values())).digest, self.sites)
 

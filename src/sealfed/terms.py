@@ -1,7 +1,11 @@
 """Which settings all sites must share, which the server needs, and which are a site's own."""
 
+import dis
 import json
+import sys
 from collections.abc import Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import xxhash
@@ -36,6 +40,8 @@ _CLEAR_STEPS = (
     "oversampling",
     "power_iterations",
 )
+_LIBRARIES = ("sealfed", "torch")  # Their code changes with an upgrade, so names stand for it.
+_DEEPEST = 6
 
 
 def of_run(config: Config) -> Terms:
@@ -58,6 +64,17 @@ def of_run(config: Config) -> Terms:
 
 def of_sites(config: Config) -> Terms:
     return {key: value for key, value in of_run(config).items() if key not in _OWN}
+
+
+def of_code(**given: Any) -> Terms:
+    """Of a model, loss or method that came from Python. Bytecode is compared within a version."""
+    found: Terms = {}
+    for part, value in given.items():
+        name = getattr(value, "__name__", type(value).__name__)
+        found[f"{part}="] = value if isinstance(value, str | None) else name
+        python = "Python {}.{}".format(*sys.version_info)
+        found[f"the code of {part}= in {python}"] = digest(_traits(value, _DEEPEST))
+    return found
 
 
 def for_server(config: Config) -> Config:
@@ -106,6 +123,54 @@ def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -
 
 def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def _traits(value: Any, depth: int) -> Any:
+    """What tells code from other code in any process: its instructions and its fixed values.
+
+    Lists, dicts and variables that the code assigns are left out, since a run may change them.
+    """
+    is_array = hasattr(value, "tolist") and not callable(value)
+    if is_array or isinstance(value, str | bytes | int | float | None):
+        return repr(value)
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if not depth or not (callable(value) or isinstance(value, tuple | CodeType)):
+        fields = getattr(value, "__dataclass_fields__", ()) if depth else ()
+        return [type(value).__name__, *(_traits(getattr(value, n), depth - 1) for n in fields)]
+    return [_traits(part, depth - 1) for part in _parts(value)]
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, CodeType):
+        return [value.co_code, *value.co_names, *value.co_consts]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *sorted(value.keywords.items())]
+    if isinstance(value, MethodType):
+        return [value.__func__]
+    if isinstance(value, FunctionType | type) and _is_a_librarys(value):
+        return [value.__name__]
+    if isinstance(value, FunctionType):
+        code = value.__code__
+        assigned = {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_DEREF"}
+        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        captured = [c.cell_contents for name, c in cells if name not in assigned and _is_bound(c)]
+        return [code, value.__defaults__, *sorted((value.__kwdefaults__ or {}).items()), *captured]
+    if isinstance(value, type):
+        return [part for part in vars(value).values() if isinstance(part, FunctionType)]
+    own = getattr(value, "__dict__", {})
+    settings = [item for item in own.items() if not item[0].startswith(("_", "training"))]
+    return [getattr(value, "__name__", type(value)), *settings, *own.get("_buffers", {}).items()]
+
+
+def _is_bound(cell: CellType) -> bool:
+    return cell != CellType()
+
+
+def _is_a_librarys(value: FunctionType | type) -> bool:
+    return (value.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
 def _kind(key: str) -> str:

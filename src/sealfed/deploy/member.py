@@ -7,16 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sealfed import terms, wire
+from sealfed import adders, terms, wire
+from sealfed.checkpoints import WriteError
 from sealfed.ckks.classic import ClassicKey
 from sealfed.ckks.key import SecretKey
-from sealfed.coordinator import Outcome
+from sealfed.coordinator import Outcome, draw_size
 from sealfed.deploy import agreement, kits
 from sealfed.deploy.kits import Kit
 from sealfed.deploy.node import Node
 from sealfed.display import brief_scores
 from sealfed.errors import ConfigError, FederationError, explain
-from sealfed.folder import RunFolder
+from sealfed.folder import RunFolder, claimed
 from sealfed.home import Home, repeatably
 from sealfed.ledger import Ledger
 from sealfed.protection import leader
@@ -27,6 +28,9 @@ from sealfed.state import State
 from sealfed.study import prepare
 
 log = logging.getLogger(__name__)
+
+# A site can be a round ahead of the server, which can itself go back a round.
+_CHECKPOINTS = 3
 
 
 def join(
@@ -40,9 +44,8 @@ def join(
 ) -> Result:
     """Take part until the run ends. If `out` holds this site's unfinished run, it goes on."""
     unfinished = not overwrite and not Path(out, "summary.json").exists()
-    with repeatably():
-        member = _Member(kit, data, config, overrides, RunFolder(Path(out), overwrite, unfinished))
-        return member.run()
+    with claimed(Path(out), overwrite, unfinished, _CHECKPOINTS) as folder, repeatably():
+        return _Member(kit, data, config, overrides, folder).run()
 
 
 def check(
@@ -70,12 +73,14 @@ class _Member:
         self._card, self._node = opened.card, Node(opened)
         path = f"data.path={json.dumps(str(data), ensure_ascii=False)}"
         self._config = opened.config(config, [*overrides, path], folder)
+        adders.require_room(self._config)
         self._key = SecretKey.from_bytes(opened.read(kits.SECRET))
         is_classic = self._config.protection.name == "ckks-classic"
         pair = ClassicKey.from_bytes(opened.read(kits.CLASSIC)) if is_classic else None
         protection = leader.for_sites(self._config.protection, self._key, pair)
         self._draft = prepare(self._config, seat=Seat(self._card.name, self._card.sites))
         self._ledger = Ledger(folder)
+        self._ledger.expect(len(self._card.sites))
         self._home = Home(self._draft, self._key, protection, self._ledger, agreement.CheckedRounds)
         self._site = self._home.sites[self._card.name]
         self._outcome = Outcome("open", 0, [])
@@ -89,7 +94,8 @@ class _Member:
                 request = play.send(answer)  # type: ignore[arg-type]
                 assert isinstance(request, Tally)
                 answer = request.numbers, 1
-        return self._home.study.account(self._draft.holdings.left_out)
+        holdings = self._draft.holdings
+        return self._home.study.account(holdings.left_out) | {"disclosed": holdings.disclosed()}
 
     def run(self) -> Result:
         with self._home.keeping_models(), self._node.connected(self._config.deploy.silence):
@@ -146,6 +152,7 @@ class _Member:
             )
         if ours and (kept := folder.checkpoints.latest(number)):
             agreement.require_fit(self._draft, self._home.common_state(kept))
+            self._home.require_same_rows(kept)
             self._home.restore(kept)
             self._ledger.restore(kept)
         else:
@@ -159,22 +166,24 @@ class _Member:
             raise FederationError("The server sent work before it had said what the run is.")
         if message.kind == "round":
             name = [self._card.name]
-            self._outcome = Outcome(
-                message.field("stage", str), message.field("round", int), name, name
-            )
+            stage, number = message.field("stage", str), message.field("round", int)
+            self._outcome = Outcome(stage, number, name, name, majority=name)
         self._outcome.sums += message.kind == "total"
         reply = site.handle(data)
-        if site.failure and site.opening:
+        if site.failure and (site.opening or isinstance(site.failure, WriteError)):
             raise site.failure
         if site.state is before:
             return reply
         if message.kind == "state":
             agreement.require_fit(self._draft, site.state)
+            self._home.global_state = site.state
             self._home.begin()
             return reply
         # The round is stored before the server hears of it, so the server is never ahead.
         self._home.begin()
-        self._home.note(self._outcome)
+        expected = draw_size(self._config, len(self._card.sites))
+        absences = max(0, expected - min(self._ledger.round_sums, default=expected))
+        self._home.note(self._outcome, absences=absences)
         self._home.save(self._outcome, run=self._run)
         self._has_saved = True
         log.info("%s is done.%s", self._outcome.name, self._progress())
@@ -188,12 +197,24 @@ class _Member:
         if not message.field("finished", bool):
             failure = self._site.failure
             why = f" This site last sat out because of: {explain(failure)}" if failure else ""
+            reason = message.header.get("reason", "Too few sites took part.")
             raise FederationError(
-                f"The server stopped the run, since too few sites took part.{why} "
+                f"The server stopped the run: {reason!r}.{why} "
                 "If it is resumed, join again with the same command."
             )
         if self._site.state.round <= self._config.rounds:
             raise FederationError("The run ended before this site could get the final model.")
         self._home.begin()
         closed = self._home.has_final_scores
-        return self._home.finish(len(self._card.sites), [] if closed else [self._card.name])
+        return self._home.finish([] if closed else [self._card.name], self._attendance(message))
+
+    def _attendance(self, end: wire.Message) -> dict[str, Any]:
+        """What this site saw, and the server's counts, which cover the rounds that it missed."""
+        seen = self._ledger.attendance()
+        told = {key: value for key, value in end.header.items() if type(value) is int}
+        sizes = filter(None, [seen["smallest_sum"], told.get("smallest_sum")])
+        return {
+            "sites": max(seen["sites"], told.get("sites", 0)),
+            "smallest_sum": min(sizes, default=None),
+            "absences": max(seen["absences"], told.get("absences", 0)),
+        }

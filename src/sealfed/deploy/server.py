@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from sealfed import adders, terms
-from sealfed.coordinator import Coordinator, Outcome
+from sealfed.checkpoints import Checkpoint
+from sealfed.coordinator import Coordinator, MostSatOut, Outcome
 from sealfed.deploy import fleet, kits
 from sealfed.deploy.kits import Kit
 from sealfed.deploy.post import Post
 from sealfed.errors import ConfigError, FederationError, UpdateError
-from sealfed.folder import RunFolder
+from sealfed.folder import RunFolder, claimed
 from sealfed.ledger import Ledger
 from sealfed.reports import of_run
 
@@ -35,12 +36,11 @@ def serve(
 ) -> dict[str, Any]:
     """Run the federation to its end, and return the server's summary."""
     opened = Kit.open(kit, "server")
-    server = _Server(
-        opened, config, overrides, Ledger(RunFolder(Path(out), overwrite, resume), record)
-    )
-    with fleet.serving(opened, server.post, listen or opened.card.address):
-        log.info("Serving at %s.", opened.card.address)
-        return server.run()
+    with claimed(Path(out), overwrite, resume) as folder:
+        server = _Server(opened, config, overrides, Ledger(folder, record))
+        with fleet.serving(opened, server.post, listen or opened.card.address):
+            log.info("Serving at %s.", opened.card.address)
+            return server.run()
 
 
 class _Server:
@@ -61,6 +61,7 @@ class _Server:
             "key": kit.card.key,
         }
         self._round = -1  # The last whole one.
+        self._resumed_at: int | None = None
         self._greeted: dict[str, str | None] = {}
         self._admitted: set[str] = set()
 
@@ -70,25 +71,27 @@ class _Server:
         if folder.resumes:
             self._resume(folder)
         folder.begin(config, self._sites)
+        self._ledger.expect(len(self._sites))
         try:
             if self._round < 0:
                 self._gather(config.deploy.start_wait, forever=True)
                 self._play(coordinator.open)
             elif self._round <= config.rounds:
                 self._gather(config.deploy.return_wait, forever=True)
-            while self._round < config.rounds:
-                self._play(lambda: coordinator.train(self._round + 1, self._present()))
-            if self._round == config.rounds:
-                self._gather(config.deploy.return_wait)
-                self._play(coordinator.close)
             else:
                 self._gather(config.deploy.return_wait, least=0)
-        except FederationError:
-            coordinator.dismiss(self._present(), finished=False)
+            while self._round < config.rounds + 1:
+                if self._round < config.rounds:
+                    self._play(lambda: coordinator.train(self._round + 1, self._present()))
+                else:
+                    self._gather(config.deploy.return_wait)
+                    self._play(coordinator.close)
+        except FederationError as error:
+            coordinator.dismiss(self._present(), {"reason": str(error)}, finished=False)
             raise
         self._greet()
-        coordinator.dismiss(self._present(), finished=True)
-        summary = self._ledger.summary(config, len(self._sites), self._facts["unscored"])
+        coordinator.dismiss(self._present(), self._ledger.attendance(), finished=True)
+        summary = self._ledger.summary(config, self._facts["unscored"])
         folder.finish(summary)
         of_run.write(folder.path)
         return summary
@@ -103,9 +106,13 @@ class _Server:
             raise ConfigError(f"The run in {folder.path} is finished.")
         if odd := terms.changes(self._terms, facts["server"], "in the run"):
             raise ConfigError(f"The run cannot be resumed with other settings: {odd}.")
+        self._restore(checkpoint)
+        self._resumed_at = checkpoint.round
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
         self._ledger.restore(checkpoint)
-        self._coordinator.restore(facts["digest"], ())
-        self._facts, self._round = facts, checkpoint.round
+        self._coordinator.restore(checkpoint.facts["digest"], ())
+        self._facts, self._round = checkpoint.facts, checkpoint.round
         log.info("Going on after round %d.", self._round)
 
     def _play(self, stage: Callable[[], Outcome]) -> None:
@@ -117,21 +124,33 @@ class _Server:
                 outcome = stage()
                 break
             except (FederationError, UpdateError) as error:
-                if attempt == _ATTEMPTS:
-                    raise FederationError(
-                        f"{error} The sites' own logs say why they sat out."
-                    ) from None
-                log.warning("%s It will be tried again.", error)
+                if isinstance(error, MostSatOut) and self._go_back(error):
+                    return
                 # Any site that finished the round must go back to before it.
                 self._greet(again=True)
+                if attempt == _ATTEMPTS:
+                    raise FederationError(
+                        f"{error} If sites sat out, their own logs say why."
+                    ) from None
+                log.warning("%s It will be tried again.", error)
                 self._gather(self._config.deploy.return_wait)
+        self._ledger.attend(outcome)
         if outcome.stage == "train":
             self._ledger.end_round(outcome, {"global": None, "personal": None, "figures": {}})
         self._facts |= {"digest": self._coordinator.digest, "unscored": outcome.absent}
         self._ledger.save(outcome.round, self._facts, {})
         self._round = outcome.round
-        absent = f" Absent: {', '.join(outcome.absent)}." * bool(outcome.absent)
+        absent = f" Absent: {', '.join(outcome.absent)}." if outcome.absent else ""
         log.info("%s is done, with %d sites.%s", outcome.name, len(outcome.sites), absent)
+
+    def _go_back(self, error: MostSatOut) -> bool:
+        """Returns whether it has gone back a round, which it does at most once."""
+        if not (earlier := self._ledger.way_back(self._resumed_at, self._round, error)):
+            return False
+        self._resumed_at = None
+        self._restore(earlier)
+        self._greet(again=True)
+        return True
 
     def _gather(self, patience: float, *, forever: bool = False, least: int | None = None) -> None:
         """Wait for enough sites, and then for up to `patience` seconds for the rest."""

@@ -20,15 +20,21 @@ Uploads = dict[int, bytes]
 
 
 class Encrypted(Strategy):
-    """Wraps FedAvg or FedProx. The server never holds the model, apart from its first weights."""
+    """Wraps FedAvg or FedProx. The server never holds the model, apart from its first weights.
 
-    def __init__(self, strategy: Strategy) -> None:
+    No sum has fewer than `min_sites` nodes: by default 3, or 2 until a third has connected.
+    """
+
+    def __init__(self, strategy: Strategy, *, min_sites: int | None = None) -> None:
+        if min_sites is not None and min_sites < 2:
+            raise ConfigError(f"min_sites is {min_sites}, but it should be at least 2.")
         if type(strategy) not in (FedAvg, FedProx) or not isinstance(strategy, FedAvg):
             raise ConfigError(
                 f"{type(strategy).__name__} may need to read the weights on the server. "
                 "Only FedAvg and FedProx themselves can be encrypted."
             )
-        self._inner = strategy
+        self._inner, self._is_default, self._has_warned = strategy, min_sites is None, False
+        self._require(min_sites or 2)
 
     def start(
         self,
@@ -48,7 +54,7 @@ class Encrypted(Strategy):
         )
         if not records.is_packed(result.arrays):
             raise FederationError(
-                "No round had two nodes' encrypted updates. Each node needs "
+                f"No round had {self._least} nodes' encrypted updates. Each node needs "
                 "sealfed.flower.ClientApp and the key; their logs say what went wrong."
             )
         nodes = list(grid.get_node_ids())
@@ -64,7 +70,12 @@ class Encrypted(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._topic = secrets.token_hex(16)
-        return self._marked(self._inner.configure_train(server_round, arrays, config, grid))
+        messages = self._inner.configure_train(server_round, arrays, config, grid)
+        # The nodes are counted only now, since the stock strategy waits for them to connect.
+        if self._is_default and self._least == 2 and len(list(grid.get_node_ids())) > 2:
+            self._require(3)
+            messages = self._inner.configure_train(server_round, arrays, config, grid)
+        return self._marked(messages)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -77,7 +88,10 @@ class Encrypted(Strategy):
         contents = _contents(replies)
         first = {node: content.array_records["ranges"] for node, content in contents.items()}
         ranges = {node: record["upload"].data for node, record in first.items()}
-        while len(ranges) >= 2:
+        while len(ranges) >= self._least:
+            if len(ranges) == 2 and not self._has_warned:
+                log.warning("In a sum of two nodes, each can work out the other's update.")
+                self._has_warned = True
             ranges_total = add(ranges.values())
             values = self._uploads(ranges, {"ranges": records.packed(total=ranges_total)})
             if len(values) == len(ranges):
@@ -88,13 +102,19 @@ class Encrypted(Strategy):
             # Ranges that count a missing node would make the steps too coarse for the others.
             self._topic = secrets.token_hex(16)
             ranges = self._uploads(values, {"sealfed": ConfigRecord({"topic": self._topic})})
-        log.warning("Fewer than two nodes saw the round through, so the model stays as it was.")
+        log.warning(
+            "Fewer than %d nodes saw the round through, so the model stays as it was.", self._least
+        )
         return None, None
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         return _mean(_contents(replies).values())
+
+    def _require(self, nodes: int) -> None:
+        self._least = nodes
+        self._inner.min_train_nodes = max(self._inner.min_train_nodes, nodes)
 
     def _marked(self, messages: Iterable[Message]) -> list[Message]:
         marked = list(messages)

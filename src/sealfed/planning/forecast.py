@@ -17,6 +17,7 @@ from sealfed.config import Config
 from sealfed.data import scaling
 from sealfed.errors import ConfigError
 from sealfed.home import repeatably
+from sealfed.ledger import SUM_OF_TWO
 from sealfed.planning import prices
 from sealfed.planning.prices import Cost
 from sealfed.planning.rehearsal import Rehearsal, Script, StandIn
@@ -85,7 +86,10 @@ class _Forecast:
             "model": study.config.model.name,
             "rounds": config.rounds,
             "sites": {name: len(site.train) for name, site in study.sites.items()},
+            "min_sites": config.min_sites,
+            "warning": SUM_OF_TWO if len(self._draws[0]) == 2 else None,
             "data": study.account(self._draft.holdings.left_out),
+            "disclosed": self._draft.holdings.disclosed(),
             "shared_values": max(site.shared_values for site in played),
             "clear_values": max(site.clear_values for site in played),
             **{key: configured[key] for key in ("bytes_up", "bytes_down")},

@@ -18,7 +18,11 @@ def overview(plan: Plan) -> facts.Rows:
         "Sites",
         f"{len(sizes):,} of {min(sizes):,} to {max(sizes):,} examples: {listed(plan['sites'], 8)}",
     )
+    yield "Smallest sum", f"{plan['min_sites']} sites (min_sites)"
+    if plan["warning"]:
+        yield "Warning", plan["warning"]
     yield from facts.of_data(plan["data"])
+    yield from facts.of_disclosed(plan["disclosed"])
     clear = f", of which {plan['clear_values']:,} go in clear" * bool(plan["clear_values"])
     yield "Values shared", f"{plan['shared_values']:,} a site and round{clear}"
     if size := plan["language"]:

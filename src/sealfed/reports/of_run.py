@@ -41,6 +41,8 @@ def write(folder: Path) -> Path:
         costs=_costs(summary),
         readable=facts.readable(summary),
         exposed=summary["protection"] == "none" or facts.is_selective(summary),
+        warning=summary.get("warning"),
+        attendance=_attendance(rounds),
         traffic=[
             {"Direction": name}
             | {k.title(): decimal(n) for k, n in summary[f"bytes_{way}_split"].items()}
@@ -67,6 +69,18 @@ def _tiles(summary: Record, metric: str) -> list[tuple[str, str]]:
         share = summary["clear_values"] / summary["shared_values"]
         tiles.append((f"{share:.1%}" if 0 < share < 1 else f"{share:.0%}", "Values sent in clear"))
     return tiles
+
+
+def _attendance(rounds: Sequence[Record]) -> list[dict[str, str]]:
+    return [
+        {
+            "Round": str(line["round"]),
+            "Sites in each sum": ", ".join(map(str, line["sum_sizes"])),
+            "Absent": ", ".join(line["absent"]) or str(line["absences"]),
+        }
+        for line in rounds
+        if "sum_sizes" in line
+    ]
 
 
 def _curves(rounds: Sequence[Record], metric: str) -> Markup | None:
