@@ -397,14 +397,15 @@ class Config(_Section):
 
     def resolved(self, sites: int) -> Self:
         """With the defaults that depend on the study filled in, as a run of `sites` uses them."""
-        split_by = "content" if self.privacy.on else "position"
-        return self.with_defaults(max(2, min(self.min_sites, sites)), split_by)
+        return self.with_defaults(max(2, min(self.min_sites, sites)), "content")
 
     def with_defaults(self, min_sites: int, split_by: str) -> Self:
-        """With these two settings, unless they are set already."""
+        """With these two settings, unless they are set already. The split is only for privacy."""
         if "min_sites" in self.model_fields_set:
             min_sites = self.min_sites
-        data = self.data.model_copy(update={"split_by": self.data.split_by or split_by})
+        data = self.data
+        if self.privacy.on and not data.split_by:
+            data = data.model_copy(update={"split_by": split_by})
         return self.model_copy(update={"min_sites": min_sites, "data": data})
 
     def to_toml(self) -> str:

@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from sealfed.checkpoints import Checkpoint, writing
+from sealfed.checkpoints import Checkpoint
 from sealfed.ckks.key import SecretKey
 from sealfed.coordinator import Outcome
 from sealfed.errors import DataError
 from sealfed.folder import SPENDING
 from sealfed.ledger import Ledger
-from sealfed.privacy.account import Spending, Use
+from sealfed.privacy.account import Spending
 from sealfed.protection.base import Protection
 from sealfed.reports import of_run
 from sealfed.result import Result
@@ -36,22 +35,6 @@ def repeatably() -> Iterator[None]:
         yield
 
 
-class _StoredSpending(Spending):
-    """Says where and why, if its file cannot be written."""
-
-    def __init__(self, file: Path, resumed: bool) -> None:
-        super().__init__(file, resumed)
-        self._place = file
-
-    def begin(self) -> None:
-        with writing(self._place):
-            super().begin()
-
-    def add(self, site: str, use: Use) -> None:
-        with writing(self._place):
-            super().add(site, use)
-
-
 class Home:
     def __init__(
         self,
@@ -65,7 +48,7 @@ class Home:
         names, clock = sorted(draft.holdings.names), ledger.clock
         folder = ledger.folder
         self.spending = (
-            _StoredSpending(folder.path / SPENDING, folder.keeps_spending) if folder else Spending()
+            Spending(folder.path / SPENDING, folder.keeps_spending) if folder else Spending()
         )
         self.work = {name: rounds(name, draft, clock, key.derive, self.spending) for name in names}
         self.sites = {

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sealfed.checkpoints import writing
+
 
 class Use(NamedTuple):
     """Repeated uses of the Gaussian mechanism."""
@@ -53,21 +55,18 @@ class Spending:
         from sealfed.privacy import accountant  # Opacus is slow to import.
 
         each = {site: accountant.epsilon(tuple(spent[site]), delta) for site in spent}
-        covers = "one training example, in every model, update and statistic"
-        return {
-            "epsilon": max(each.values()),
-            "delta": delta,
-            "covers": "all of a site's training examples, in its updates"
-            if whole_sites
-            else covers,
-            "sites": each,
-        }
+        covers = "one training example, in every model and update"
+        if whole_sites:
+            covers = "all of a site's training examples, in its updates"
+        elif any(use.delta for uses in spent.values() for use in uses):
+            covers = "one training example, in every model, update and statistic"
+        return {"epsilon": max(each.values()), "delta": delta, "covers": covers, "sites": each}
 
     def _write(self, line: bytes) -> None:
         if self._file:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with self._file.open("ab", buffering=0) as file:
+            with writing(self._file), self._file.open("ab") as file:
                 file.write(line)
+                file.flush()
                 os.fsync(file.fileno())
 
 
