@@ -11,17 +11,18 @@ import peft
 import torch
 from torch import nn
 
-from sealfed import Config, lowrank, methods
-from sealfed.data.examples import Given, SiteData
+from sealfed import Config, methods
+from sealfed.base import lowrank
+from sealfed.data.examples import PythonData, SiteData
 from sealfed.data.schema import Schema
-from sealfed.language import parts
-from sealfed.language.adapter import Adapter
-from sealfed.language.passages import Passage, Passages
-from sealfed.language.pretrained import Base
-from sealfed.language.writer import Writer
-from sealfed.selective.steps import svd_of_mean
-from sealfed.simulate import Simulation
-from sealfed.study import Draft, Setup
+from sealfed.learning.language import lora_state
+from sealfed.learning.language.adapter import Adapter
+from sealfed.learning.language.generator import TextGenerator
+from sealfed.learning.language.passages import Passage, Passages
+from sealfed.learning.language.pretrained import Base
+from sealfed.protection.selective.steps import svd_of_mean
+from sealfed.runtime.simulation.federation import Simulation
+from sealfed.runtime.study import Setup, StudyDraft
 
 BLOCKS, WIDTH, RANKS = 26, 3200, {"a": 2, "b": 8, "c": 16, "d": 32}
 CASES = {
@@ -48,7 +49,7 @@ class Network(nn.Module):
         self.base_model = nn.Sequential(nn.Embedding(100, WIDTH), *(Block() for _ in range(BLOCKS)))
 
 
-class Tokens(Given):
+class Tokens(PythonData):
     def __init__(self):
         super().__init__({name: ((torch.ones(1), torch.ones(1)), None) for name in RANKS}, False)
 
@@ -59,7 +60,7 @@ class Tokens(Given):
         }
 
 
-class Shapes(Writer):
+class Shapes(TextGenerator):
     def rehearse(self, examples):
         pass
 
@@ -76,11 +77,11 @@ def one_round(model, method):
     config = Config(rounds=1, model={"name": "stand/in"}, method=method, eval={"rows": 0})
     adapter = Adapter(model, config.method, Network)
     adapter.load(
-        parts.tensors({name: lowrank.truncated(factors(32), 32, 0) for name in adapter.layers})
+        lora_state.tensors({name: lowrank.truncated(factors(32), 32, 0) for name in adapter.layers})
     )
     trainer = Shapes(adapter, Base("", None, 0, 0, torch.float32), config, Schema((), None))
     setup = Setup(config, trainer, RANKS)
-    draft = Draft(config, Tokens(), methods.resolve(config.method.name), lambda schema: setup)
+    draft = StudyDraft(config, Tokens(), methods.resolve(config.method.name), lambda schema: setup)
     return Simulation(draft).run(time.perf_counter()).summary
 
 

@@ -155,10 +155,10 @@ def secagg():
 
 
 def upload():
-    from sealfed.deploy import fleet
-    from sealfed.deploy.kits import Kit
-    from sealfed.deploy.node import Node
-    from sealfed.deploy.post import Post
+    from sealfed.runtime.deploy import fleet
+    from sealfed.runtime.deploy.connection import Connection
+    from sealfed.runtime.deploy.kits import Kit
+    from sealfed.runtime.deploy.mailbox import Mailbox
 
     def answer(node):
         with node.connected(15):
@@ -168,9 +168,9 @@ def upload():
     with tempfile.TemporaryDirectory() as place, ThreadPoolExecutor() as threads:
         kits = provision(Path(place), 2, {})
         kit = Kit.open(kits["server"], "server")
-        post = Post(kit.card.sites, sealfed.Config().deploy)
+        post = Mailbox(kit.card.sites, sealfed.Config().deploy)
         with fleet.serving(kit, post, kit.card.address):
-            threads.submit(answer, Node(Kit.open(kits["s0"], "site")))
+            threads.submit(answer, Connection(Kit.open(kits["s0"], "site")))
             while not post.present():
                 time.sleep(0.05)
             began = time.perf_counter()

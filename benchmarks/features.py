@@ -10,7 +10,7 @@ from pathlib import Path
 import loading
 
 import sealfed
-from sealfed.reports import of_run
+from sealfed.output.reports import run_report
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -46,7 +46,7 @@ def others(size, config, out, rows, *settings):
     row("`plan`", size, command("plan", config, *sets), timed(sealfed.plan, loaded))
     row("`predict`", size, command("predict", out, rows), timed(sealfed.predict, out, rows))
     row("`audit`", size, command("audit", out), timed(sealfed.audit, out))
-    row("`report`", size, command("report", out), timed(of_run.write, out))
+    row("`report`", size, command("report", out), timed(run_report.write, out))
 
 
 def ordinary(folder):

@@ -10,21 +10,21 @@ from pathlib import Path
 import numpy as np
 
 from sealfed import Config
-from sealfed.language import parts
-from sealfed.simulate import Simulation
-from sealfed.study import prepare
+from sealfed.learning.language import lora_state
+from sealfed.runtime.simulation.federation import Simulation
+from sealfed.runtime.study import prepare
 
 CONFIG = Path(__file__).parents[1] / "examples/natural-instructions.toml"
 RUNS = ["lora/ckks", "lora/none", "cka-lora/ckks"]
 
 
 def dense(state):
-    return {name: f.b.astype(float) @ f.a for name, f in parts.matrices(state).items()}
+    return {name: f.b.astype(float) @ f.a for name, f in lora_state.matrices(state).items()}
 
 
 def errors(old, new, trainings, sums_changes):
     """Ours and the best possible, against the exact mean, and the size of the round's update."""
-    rank, old, new = parts.rank(old), dense(old), dense(new)
+    rank, old, new = lora_state.rank(old), dense(old), dense(new)
     total = sum(weight for _, _, weight in trainings)
     update = dict.fromkeys(old, 0)
     for start, end, weight in trainings:

@@ -38,9 +38,9 @@ def images(folder, count):
 
 def load(data):
     from sealfed import Config
-    from sealfed.data import files  # noqa: F401
-    from sealfed.simulate import Simulation
-    from sealfed.study import prepare
+    from sealfed.data import file_data  # noqa: F401
+    from sealfed.runtime.simulation.federation import Simulation
+    from sealfed.runtime.study import prepare
 
     before, start = peak(), time.perf_counter()
     sites = Simulation(prepare(Config(data=data))).study.sites

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from torch.nn.utils import parameters_to_vector
 
 import sealfed
-from sealfed.models import mlp
+from sealfed.learning.models import mlp
 
 RATES = [1e-6, 1e-4, 1e-2, 1.0]
 

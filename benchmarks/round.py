@@ -17,7 +17,7 @@ import numpy as np
 import tenseal
 
 import sealfed
-from sealfed.clock import Clock
+from sealfed.base.timing import Timer
 
 WEIGHTS = [0.1, 0.2, 0.3, 0.4]
 
@@ -37,17 +37,17 @@ class Stock:
         )
         self.context.global_scale = 2.0**self.scale_bits
 
-    def __call__(self, updates, clock, sent):
+    def __call__(self, updates, timer, sent):
         """Block by block, since four whole uploads of 100 million values would take 23 GB."""
         mean, slots = np.empty_like(updates[0]), self.degree // 2
         for start in range(0, len(mean), slots):
             span = slice(start, start + slots)
             blocks = zip((update[span] for update in updates), WEIGHTS, strict=True)
-            uploads = [clock("encrypt", self.encrypt, *block) for block in blocks]
-            total = clock("aggregate", self.add, uploads)
+            uploads = [timer("encrypt", self.encrypt, *block) for block in blocks]
+            total = timer("aggregate", self.add, uploads)
             sent.update(up=len(uploads[0]), down=len(total))
             for _ in updates:
-                clock("decrypt", self.decrypt, total, mean[span])
+                timer("decrypt", self.decrypt, total, mean[span])
         return mean
 
     def encrypt(self, block, weight):
@@ -71,33 +71,33 @@ class Tuned:
     def __init__(self):
         self.key = sealfed.SecretKey.generate()
 
-    def __call__(self, updates, clock, sent):
+    def __call__(self, updates, timer, sent):
         key = self.key
         sites = [({"w": update}, weight) for update, weight in zip(updates, WEIGHTS, strict=True)]
-        ranges = [clock("encrypt", key.encrypt_ranges, *site) for site in sites]
-        agreed = clock("aggregate", sealfed.add, ranges)
-        layouts = [clock("decrypt", key.decrypt_ranges, agreed, update) for update, _ in sites]
+        ranges = [timer("encrypt", key.encrypt_ranges, *site) for site in sites]
+        agreed = timer("aggregate", sealfed.add, ranges)
+        layouts = [timer("decrypt", key.decrypt_ranges, agreed, update) for update, _ in sites]
         uploads = [
-            clock("encrypt", key.encrypt, update, layout, weight)
+            timer("encrypt", key.encrypt, update, layout, weight)
             for (update, weight), layout in zip(sites, layouts, strict=True)
         ]
-        total = clock("aggregate", sealfed.add, uploads)
+        total = timer("aggregate", sealfed.add, uploads)
         sent.update(up=len(ranges[0]) + len(uploads[0]), down=len(agreed) + len(total))
         for layout in layouts:
-            mean = clock("decrypt", key.decrypt, total, layout)
+            mean = timer("decrypt", key.decrypt, total, layout)
         return mean["w"]
 
 
-def plaintext(updates, clock, sent):
+def plaintext(updates, timer, sent):
     def add(uploads):
         vectors = (np.frombuffer(upload, np.float32) for upload in uploads)
         return sum(w * vector for w, vector in zip(WEIGHTS, vectors, strict=True)).tobytes()
 
-    uploads = [clock("encrypt", update.tobytes) for update in updates]
-    total = clock("aggregate", add, uploads)
+    uploads = [timer("encrypt", update.tobytes) for update in updates]
+    total = timer("aggregate", add, uploads)
     sent.update(up=len(uploads[0]), down=len(total))
     for _ in updates:
-        mean = clock("decrypt", np.frombuffer(total, np.float32).copy)
+        mean = timer("decrypt", np.frombuffer(total, np.float32).copy)
     return mean
 
 
@@ -105,9 +105,9 @@ def measure(contender, updates, exact):
     """The fastest of five rounds, or of as many as start within ten seconds."""
     trials, started = [], time.perf_counter()
     while len(trials) < 5 and time.perf_counter() - started < 10:
-        clock, sent = Clock(), Counter()
-        mean = contender(updates, clock, sent)
-        trials.append(clock.seconds)
+        timer, sent = Timer(), Counter()
+        mean = contender(updates, timer, sent)
+        trials.append(timer.seconds)
     best = min(trials, key=lambda seconds: sum(seconds.values()))
     error = np.sqrt(np.mean(np.square(mean - exact)))
     return best | {"round": sum(best.values()), "error": error, **sent}

@@ -19,9 +19,9 @@ from PIL import Image
 from round import WEIGHTS, Stock, Tuned
 
 import sealfed
-from sealfed import models
-from sealfed.ckks import lanes
-from sealfed.clock import Clock
+from sealfed.base.timing import Timer
+from sealfed.learning import models
+from sealfed.protection.encoding import lanes
 
 CONFIG, ROUNDS = Path(__file__).parents[1] / "examples/femnist.toml", 10
 
@@ -55,7 +55,7 @@ def a_round(contender, values):
         0.05 * np.random.default_rng(n).standard_normal(values, np.float32)
         for n in range(len(WEIGHTS))
     ]
-    return lambda: contender(updates, Clock(), Counter())
+    return lambda: contender(updates, Timer(), Counter())
 
 
 def femnist(protection, workers):

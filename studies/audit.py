@@ -13,8 +13,8 @@ from statistics import fmean
 import pandas as pd
 
 import sealfed
-from sealfed.config import DataConfig
-from sealfed.data import pool
+from sealfed.config.settings import DataConfig
+from sealfed.data import partition
 
 CONFIG = Path(__file__).with_suffix(".toml")
 ROWS = {
@@ -43,7 +43,9 @@ def run(out, *overrides, record=False):
 
 def sentences(options):
     """One file for training the adapter, and another that it has never seen for the attack."""
-    [table] = pool.read(DataConfig(path=options.path, columns=options.columns), [options.column])
+    [table] = partition.read(
+        DataConfig(path=options.path, columns=options.columns), [options.column]
+    )
     texts = table.rows[options.column].drop_duplicates().sample(400, random_state=0).to_numpy()
     options.out.mkdir(parents=True, exist_ok=True)
     for name, part in (("public", texts[:200]), ("private", texts[200:])):

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import sealfed
-from sealfed import wire
-from sealfed.simulate import Simulation, draft_of
+from sealfed.base import wire
+from sealfed.runtime.simulation.federation import Simulation, draft_of
 
 PROTECTIONS = ["ckks", "ckks-classic", "none"]
 

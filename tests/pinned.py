@@ -12,9 +12,9 @@ import torch
 from helpers import blobs, config, small_net
 
 import sealfed
-from sealfed import wire
-from sealfed.ckks.classic import ClassicKey, Parameters
-from sealfed.state import State
+from sealfed.base import wire
+from sealfed.protection.ckks.classic_key import ClassicKey, Parameters
+from sealfed.protocol.state import State
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

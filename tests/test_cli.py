@@ -11,8 +11,9 @@ from sklearn.datasets import load_digits
 from typer.testing import CliRunner
 
 import sealfed
-from sealfed import models, wire
+from sealfed.base import wire
 from sealfed.cli import app
+from sealfed.learning import models
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

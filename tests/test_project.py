@@ -25,8 +25,8 @@ def loaded_by(statement):
 
 
 def test_the_server_needs_neither_torch_nor_the_code_that_holds_a_key():
-    loaded = loaded_by("import sealfed.deploy.server; from sealfed import add")
-    assert not loaded & {"torch", "sealfed.ckks.key"}
+    loaded = loaded_by("import sealfed.runtime.deploy.server; from sealfed import add")
+    assert not loaded & {"torch", "sealfed.protection.ckks.key"}
 
 
 def test_help_imports_nothing_heavy():

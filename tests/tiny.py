@@ -5,7 +5,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from sealfed.language import parts
+from sealfed.learning.language import lora_state
 
 CHAT = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
@@ -67,7 +67,7 @@ def settings(model, method="lora", protection="ckks", rounds=2, **sections):
 
 
 def dense(state):
-    return {name: f.b.astype(np.float64) @ f.a for name, f in parts.matrices(state).items()}
+    return {name: f.b.astype(np.float64) @ f.a for name, f in lora_state.matrices(state).items()}
 
 
 def logits(model, text="north 1:\nred"):

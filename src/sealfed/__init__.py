@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sealfed.errors import (
+from sealfed.base.errors import (
     ConfigError,
     DataError,
     FederationError,
@@ -14,21 +14,21 @@ from sealfed.errors import (
 )
 
 if TYPE_CHECKING:
-    from sealfed.auditing.running import audit
-    from sealfed.ckks.adder import add
-    from sealfed.ckks.key import SecretKey
-    from sealfed.ckks.layout import Layout
-    from sealfed.config import Config
-    from sealfed.deploy.member import join
-    from sealfed.deploy.provisioning import provision
-    from sealfed.deploy.server import serve
+    from sealfed.config.settings import Config
     from sealfed.methods.base import Learner, Method
-    from sealfed.planning.forecast import plan
-    from sealfed.prediction import predict
-    from sealfed.protection.base import share
-    from sealfed.result import Result
-    from sealfed.simulate import run
-    from sealfed.sweeps.running import sweep
+    from sealfed.protection.ckks.adder import add
+    from sealfed.protection.ckks.key import SecretKey
+    from sealfed.protection.encoding.layout import Layout
+    from sealfed.protection.requests import share
+    from sealfed.runtime.deploy.client import join
+    from sealfed.runtime.deploy.provisioning import provision
+    from sealfed.runtime.deploy.server import serve
+    from sealfed.runtime.result import Result
+    from sealfed.runtime.simulation.federation import run
+    from sealfed.tools.audit.runner import audit
+    from sealfed.tools.plan.forecast import plan
+    from sealfed.tools.predict import predict
+    from sealfed.tools.sweep.runner import sweep
 
 __all__ = [
     "Config",
@@ -57,32 +57,32 @@ __all__ = [
 ]
 
 # Imported on first use, so that neither a server nor `--help` waits for torch.
-_HOMES = {
-    "Config": "config",
-    "Layout": "ckks.layout",
+_MODULES = {
+    "Config": "config.settings",
+    "Layout": "protection.encoding.layout",
     "Learner": "methods.base",
     "Method": "methods.base",
-    "Result": "result",
-    "SecretKey": "ckks.key",
-    "add": "ckks.adder",
-    "audit": "auditing.running",
-    "join": "deploy.member",
-    "provision": "deploy.provisioning",
-    "serve": "deploy.server",
-    "plan": "planning.forecast",
-    "predict": "prediction",
-    "run": "simulate",
-    "share": "protection.base",
-    "sweep": "sweeps.running",
+    "Result": "runtime.result",
+    "SecretKey": "protection.ckks.key",
+    "add": "protection.ckks.adder",
+    "audit": "tools.audit.runner",
+    "join": "runtime.deploy.client",
+    "provision": "runtime.deploy.provisioning",
+    "serve": "runtime.deploy.server",
+    "plan": "tools.plan.forecast",
+    "predict": "tools.predict",
+    "run": "runtime.simulation.federation",
+    "share": "protection.requests",
+    "sweep": "tools.sweep.runner",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "flower":
         return import_module("sealfed.flower")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'sealfed' has no attribute {name!r}")
-    return getattr(import_module(f"sealfed.{_HOMES[name]}"), name)
+    return getattr(import_module(f"sealfed.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

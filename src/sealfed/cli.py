@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sealfed import terminal
-from sealfed.errors import ConfigError, SealfedError
+from sealfed.base.errors import ConfigError, SealfedError
+from sealfed.output import terminal
 
 # A traceback with local variables could show a key or a site's data.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -62,8 +62,8 @@ def run(
     resume: Resume = False,
 ) -> None:
     """Train with all the sites on this machine. With no CONFIG, run the demo."""
-    from sealfed import display, facts
-    from sealfed.config import Config
+    from sealfed.config.settings import Config
+    from sealfed.output import console, summary_text
 
     folder = out or Path(
         "runs", f"{config.stem if config else 'demo'}-{datetime.now():%Y%m%d-%H%M%S}"
@@ -75,10 +75,10 @@ def run(
         if resume and config is None and (folder / "config.toml").exists():
             config = folder / "config.toml"
         settings = Config.load(config, overrides or ())
-        with display.progress(settings.rounds, notes) as advance:
-            from sealfed import simulate
+        with console.progress(settings.rounds, notes) as advance:
+            from sealfed.runtime.simulation import federation
 
-            result = simulate.run(
+            result = federation.run(
                 settings,
                 out=folder,
                 record=record,
@@ -86,7 +86,7 @@ def run(
                 resume=resume,
                 on_round=advance,
             )
-    terminal.console().print(display.listing(facts.of_run(result.summary)))
+    terminal.console().print(console.listing(summary_text.of_run(result.summary)))
     terminal.echo(f"\nThe run is in {folder}, with report.html")
 
 
@@ -99,21 +99,21 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Without training, give a run's sites, bytes, time and error under each protection."""
-    from sealfed import display
-    from sealfed.config import Config
+    from sealfed.config.settings import Config
+    from sealfed.output import console
 
     terminal.show_log()
     with _plain_errors():
         settings = Config.load(config, overrides or ())
-        from sealfed.planning import forecast, words
+        from sealfed.tools.plan import forecast, plan_text
 
         found = forecast.plan(settings, bandwidth=bandwidth, tolerance=tolerance)
         if as_json:
             terminal.write_data(json.dumps(found, indent=2) + "\n")
             return
-    terminal.console().print(display.listing(words.overview(found)), "")
-    terminal.console().print(display.grid(words.protections(found)))
-    terminal.echo("\n".join(["", *words.notes(found)]))
+    terminal.console().print(console.listing(plan_text.overview(found)), "")
+    terminal.console().print(console.grid(plan_text.protections(found)))
+    terminal.echo("\n".join(["", *plan_text.notes(found)]))
 
 
 @app.command()
@@ -129,11 +129,12 @@ def predict(
     overrides: Overrides = None,
 ) -> None:
     """Write CSV to standard output: for each row of INPUT, the model's prediction."""
-    from sealfed import prediction, spreadsheet
+    from sealfed.output import spreadsheet
+    from sealfed.tools import predict
 
     terminal.show_log()
     with _plain_errors():
-        table, _ = prediction.predict_as_spelt(
+        table, _ = predict.predict_as_spelt(
             folder, rows, site=site, model=model, overrides=overrides or ()
         )
         terminal.write_data(spreadsheet.to_csv(table))
@@ -151,15 +152,15 @@ def sweep(
     jobs: Annotated[int | None, typer.Option(min=1, help="Runs at a time.")] = None,
 ) -> None:
     """Run a grid of settings beside plaintext, and write results.csv and report.html."""
-    from sealfed import display
-    from sealfed.sweeps import comparison, running
+    from sealfed.output import console
+    from sealfed.tools.sweep import comparison, runner
 
     terminal.show_log()
     with _plain_errors("To go on, repeat the command."):
         options: dict[str, Any] = {"overrides": overrides or (), "seeds": seeds, "jobs": jobs}
-        rows = running.sweep(config, out, vary=vary or (), **options)
+        rows = runner.sweep(config, out, vary=vary or (), **options)
     if table := comparison.Comparison.read(out).table(brief=True):
-        terminal.console().print(display.grid(table))
+        terminal.console().print(console.grid(table))
     failed = [row for row in rows if row["status"] == "failed"]
     terminal.echo(
         f"\n{len(rows) - len(failed)} of {len(rows)} runs finished. See {out}/report.html"
@@ -171,12 +172,12 @@ def sweep(
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or sweep.")]) -> None:
     """Write a finished run's or a sweep's report.html again."""
-    from sealfed.reports import of_run
-    from sealfed.sweeps import report as of_sweep
-    from sealfed.sweeps.comparison import RECORD
+    from sealfed.output.reports import run_report
+    from sealfed.tools.sweep import report as of_sweep
+    from sealfed.tools.sweep.comparison import RECORD
 
     with _plain_errors():
-        terminal.echo(str((of_sweep if (folder / RECORD).exists() else of_run).write(folder)))
+        terminal.echo(str((of_sweep if (folder / RECORD).exists() else run_report).write(folder)))
 
 
 @app.command()
@@ -186,16 +187,16 @@ def audit(
     round: Annotated[int | None, typer.Option(help="By default 1, or 2 for a new adapter.")] = None,
 ) -> None:
     """Play a curious server: attack one recorded update, and list what was readable."""
-    from sealfed import display
-    from sealfed.auditing import running, verdict
+    from sealfed.output import console
+    from sealfed.tools.audit import runner, verdict
 
     terminal.show_log()
     with _plain_errors():
-        found = running.audit(folder, site=site, round=round)
-    terminal.console().print(display.grid(verdict.inventory(found)), "")
+        found = runner.audit(folder, site=site, round=round)
+    terminal.console().print(console.grid(verdict.inventory(found)), "")
     if found["attacks"]:
         terminal.echo(f"The update of {found['site']} in round {found['round']}:\n")
-        terminal.console().print(display.grid(verdict.scores(found)), "")
+        terminal.console().print(console.grid(verdict.scores(found)), "")
     terminal.echo(
         "\n".join([found["verdict"], *found["notes"], f"That page and audit.json are in {folder}"])
     )
@@ -212,8 +213,8 @@ def provision(
     overrides: Overrides = None,
 ) -> None:
     """Make a kit of keys and settings for each site, and one for the server."""
-    from sealfed.config import Config
-    from sealfed.deploy import provisioning
+    from sealfed.config.settings import Config
+    from sealfed.runtime.deploy import provisioning
 
     with _plain_errors():
         made = provisioning.provision(
@@ -238,7 +239,7 @@ def serve(
     resume: Resume = False,
 ) -> None:
     """Be a federation's server, which adds updates that it cannot read."""
-    from sealfed.deploy import server
+    from sealfed.runtime.deploy import server
 
     terminal.show_log(timed=True)
     with _plain_errors("The sites will wait. To go on, add --resume."):
@@ -262,30 +263,30 @@ def join(
     overwrite: Overwrite = False,
 ) -> None:
     """Be one site of a federation, and train on its own data."""
-    from sealfed import display, facts
-    from sealfed.deploy import member
+    from sealfed.output import console, summary_text
+    from sealfed.runtime.deploy import client
 
     terminal.show_log(timed=True)
     with _plain_errors("To join again, repeat the command."):
         if check:
-            found = member.check(kit, data, config=config, overrides=overrides or ())
-            terminal.console().print(display.listing(facts.of_data(found)))
+            found = client.check(kit, data, config=config, overrides=overrides or ())
+            terminal.console().print(console.listing(summary_text.of_data(found)))
             terminal.echo("\nThis site is ready to join.")
             return
         if out is None:
             raise ConfigError("Name a folder for this site's models, with --out DIR.")
-        result = member.join(
+        result = client.join(
             kit, data, out, config=config, overrides=overrides or (), overwrite=overwrite
         )
-    terminal.console().print(display.listing(facts.of_run(result.summary)))
+    terminal.console().print(console.listing(summary_text.of_run(result.summary)))
     terminal.echo(f"\nThe run is in {out}")
 
 
 @app.command()
 def key(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> None:
     """Make a secret key for the nodes of a Flower app that uses sealfed.flower."""
-    from sealfed.ckks.key import SecretKey
-    from sealfed.deploy.provisioning import write_secret
+    from sealfed.protection.ckks.key import SecretKey
+    from sealfed.runtime.deploy.provisioning import write_secret
 
     with _plain_errors():
         try:

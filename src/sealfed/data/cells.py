@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sealfed.arrays import Floats
-from sealfed.config import DataConfig
-from sealfed.data.places import at, loosely
-from sealfed.errors import DataError
+from sealfed.base.arrays import Floats
+from sealfed.base.errors import DataError
+from sealfed.base.wording import at, loosely
+from sealfed.config.settings import DataConfig
 
 Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -102,7 +102,7 @@ class Column:
         return np.asarray(filled & np.isnan(self.numbers) & np.isnan(self.truths))
 
     @cached_property
-    def dressed(self) -> Mask:
+    def formatted(self) -> Mask:
         """Words that are meant as numbers, such as "$1,200" and "5%"."""
         if self.is_plain:
             return self.words

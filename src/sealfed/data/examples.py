@@ -11,13 +11,13 @@ import torch
 import xxhash
 from torch.utils.data import TensorDataset, default_collate
 
-from sealfed import arrays
-from sealfed.ckks.lanes import MOST_SITES
-from sealfed.data.agreeing import Asking
-from sealfed.data.budget import Budget
+from sealfed.base import arrays
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import ConfigError, DataError
+from sealfed.data.agreement.budget import Budget
+from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.schema import Schema
-from sealfed.errors import ConfigError, DataError
-from sealfed.state import Tensors
+from sealfed.protection.encoding.lanes import MOST_SITES
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 Inputs = Callable[[torch.Tensor], torch.Tensor]
@@ -114,7 +114,7 @@ def check_sites(sites: Collection[str], min_sites: int) -> None:
             raise DataError(f"A site's name must be text, not {name!r}.")
 
 
-class Given:
+class PythonData:
     """Each site is (train, test). Each of those is (inputs, targets) or a Dataset of such pairs."""
 
     def __init__(self, sites: Mapping[str, Any], count_classes: bool) -> None:
@@ -133,7 +133,7 @@ class Given:
                 content.update(arrays.to_numpy(tensor.contiguous()).data)
         return content.hexdigest()
 
-    def agree(self, name: str, budget: Budget | None) -> Asking[tuple[Schema, Tensors]]:
+    def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
         yield from ()
         if budget and self.schema.classes and self._rows_of_last_class < 2:
             raise DataError(

@@ -9,7 +9,7 @@ import pandas as pd
 import xxhash
 from PIL import Image
 
-from sealfed.data.layouts import IMAGES
+from sealfed.data.readers.layouts import IMAGES
 
 
 def of_rows(table: pd.DataFrame) -> list[str]:

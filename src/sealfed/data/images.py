@@ -14,17 +14,17 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from sealfed.arrays import Floats
-from sealfed.data import agreeing, quantities, scaling
-from sealfed.data.budget import Budget
+from sealfed.base.arrays import Floats, Tensors
+from sealfed.base.errors import DataError
+from sealfed.base.wording import at
+from sealfed.data import scaling
+from sealfed.data.agreement import scales, secure_sums
+from sealfed.data.agreement.budget import Budget
+from sealfed.data.agreement.site_rows import SiteRows
 from sealfed.data.cells import Rows
 from sealfed.data.examples import Inputs
-from sealfed.data.holder import Holder
-from sealfed.data.layouts import IMAGES
-from sealfed.data.places import at
+from sealfed.data.readers.layouts import IMAGES
 from sealfed.data.schema import Schema
-from sealfed.errors import DataError
-from sealfed.state import Tensors
 
 MOST_PIXELS = 64_000_000
 
@@ -57,8 +57,8 @@ class Images:
         self._decoded: dict[tuple[int, ...], torch.Tensor] = {}
 
     def agree(
-        self, site: Holder, budget: Budget | None
-    ) -> agreeing.Asking[tuple[dict[str, Any], Tensors]]:
+        self, site: SiteRows, budget: Budget | None
+    ) -> secure_sums.Summing[tuple[dict[str, Any], Tensors]]:
         """The fields of the schema that describe the inputs, and each channel's scaling."""
         shape = yield from self._shape(site.rows, private=bool(budget))
         inputs = self.encoded(Schema(shape, None))
@@ -67,15 +67,15 @@ class Images:
             # A pixel of each image stands for it, so that an image adds one value to a channel.
             pixels = np.concatenate([_one_pixel_each(inputs(part)) for part in parts])
             rows = np.arange(len(pixels))
-            found = yield from quantities.scales(list(pixels.T), rows, 0, budget, lambda *_: None)
+            found = yield from scales.scales(list(pixels.T), rows, 0, budget, lambda *_: None)
             mean, std = np.array([[each.mean, each.std] for each in found]).T
         else:
             own = sum(_moments(inputs(part)) for part in parts)
-            mean, std = scaling.mean_and_std((yield from agreeing.total(own)))
+            mean, std = scaling.mean_and_std((yield from secure_sums.total(own)))
         fields = {"kind": "image", "shape": shape, "features": self.names}
         return fields, {"mean": torch.tensor(mean).float(), "std": torch.tensor(std).float()}
 
-    def _shape(self, rows: Rows, private: bool) -> agreeing.Asking[tuple[int, ...]]:
+    def _shape(self, rows: Rows, private: bool) -> secure_sums.Summing[tuple[int, ...]]:
         """Images keep their size if all have the same and it is small. Only headers are read."""
         forms = np.zeros((len(rows), 3))
         for form, row in zip(forms, rows.tolist(), strict=True):
@@ -84,7 +84,7 @@ class Images:
         if private:  # No one image may decide the shape.
             forms = np.sort(forms, 0)[None, len(forms) // 2]
         own = [len(forms), *forms.sum(0), *np.square(forms[:, 1:]).sum(0)]
-        count, coloured, *sums = np.rint((yield from agreeing.total(own)))
+        count, coloured, *sums = np.rint((yield from secure_sums.total(own)))
         sides, squares = np.reshape(sums, (2, 2)) / count
         if (squares != sides**2).any() or sides.max() > _LARGEST_KEPT:
             sides *= min(1, _RESIZED / sides.max())

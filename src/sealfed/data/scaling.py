@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sealfed.arrays import Floats
+from sealfed.base.arrays import Floats, Tensors
 from sealfed.data.examples import Batch, Examples
-from sealfed.state import Tensors
 
 NEUTRAL = {"mean": torch.zeros(1), "std": torch.ones(1)}
 

@@ -5,13 +5,13 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from sealfed import seeds
-from sealfed.arrays import Floats
-from sealfed.config import DataConfig
-from sealfed.data import sources
+from sealfed.base import seeds
+from sealfed.base.arrays import Floats
+from sealfed.base.errors import DataError
+from sealfed.config.settings import DataConfig
 from sealfed.data.cells import Rows
-from sealfed.data.layouts import SPLIT_NAMES
-from sealfed.errors import DataError
+from sealfed.data.readers import sources
+from sealfed.data.readers.layouts import SPLIT_NAMES
 
 _DEFAULT_SITES = 10
 _DIRICHLET_TRIES = 100

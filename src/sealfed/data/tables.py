@@ -11,21 +11,21 @@ import numpy as np
 import pandas as pd
 import torch
 
-from sealfed.arrays import Floats
-from sealfed.config import DataConfig
-from sealfed.data import agreeing, categories, cells, personal, quantities, scaling, survey
-from sealfed.data.agreeing import Asking
-from sealfed.data.budget import Budget
+from sealfed.base.arrays import Floats, Tensors
+from sealfed.base.errors import DataError
+from sealfed.base.wording import listed, loosely
+from sealfed.config.settings import DataConfig
+from sealfed.data import cells, scaling
+from sealfed.data.agreement import categories, personal_details, scales, secure_sums, survey
+from sealfed.data.agreement.budget import Budget
+from sealfed.data.agreement.scales import Scale
+from sealfed.data.agreement.secure_sums import Summing
+from sealfed.data.agreement.site_checks import Checks
+from sealfed.data.agreement.site_rows import SiteRows
+from sealfed.data.agreement.survey import Survey
 from sealfed.data.cells import Column, Rows
-from sealfed.data.differences import Checks
 from sealfed.data.examples import Inputs
-from sealfed.data.holder import Holder
-from sealfed.data.places import listed, loosely
-from sealfed.data.quantities import Scale
 from sealfed.data.schema import Feature, Schema, Typical
-from sealfed.data.survey import Survey
-from sealfed.errors import DataError
-from sealfed.state import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,9 @@ class Table:
         self.disclosed: dict[str, set[str]] = defaultdict(set)
         self._compared: set[str] = set()
 
-    def agree(self, site: Holder, budget: Budget | None) -> Asking[tuple[dict[str, Any], Tensors]]:
+    def agree(
+        self, site: SiteRows, budget: Budget | None
+    ) -> Summing[tuple[dict[str, Any], Tensors]]:
         """The fields of the schema that describe the inputs, and their scaling."""
         self._compared.add(site.name)
         # Sites may keep their columns in any order.
@@ -130,9 +132,9 @@ class Table:
         return inputs
 
     @cached_property
-    def _surveyed(self) -> dict[str, tuple[Column, personal.Screen, int]]:
+    def _surveyed(self) -> dict[str, tuple[Column, personal_details.Screen, int]]:
         return {
-            name: (column, personal.Screen(column), position)
+            name: (column, personal_details.Screen(column), position)
             for position, (name, column) in enumerate(self._columns.items())
         }
 
@@ -143,13 +145,13 @@ class Table:
             return "empty"
         if name in self._named:
             return None
-        return found.objection or (personal.IDENTIFIER if found.mixes_codes else None)
+        return found.objection or (personal_details.IDENTIFIER if found.mixes_codes else None)
 
     def _feature(self, name: str, found: Survey) -> Feature:
         if name in self._categorical:
             return Feature(name, "category")
         gaps = bool(found.counts.gaps)
-        if found.objection == personal.DATE:
+        if found.objection == personal_details.DATE:
             return Feature(name, "date", gaps=found.counts.gaps > found.counts.words)
         if not found.is_numeric and name not in self._config.ranges:
             return Feature(name, "category")
@@ -160,8 +162,8 @@ class Table:
         return column.days if feature.kind == "date" else column.as_numbers(_REMEDY)
 
     def _categories(
-        self, names: Sequence[str], site: Holder, sites: int, budget: Budget | None
-    ) -> Asking[tuple[dict[str, list[str]], dict[str, str]]]:
+        self, names: Sequence[str], site: SiteRows, sites: int, budget: Budget | None
+    ) -> Summing[tuple[dict[str, list[str]], dict[str, str]]]:
         """Each column's values, and the reason for each column that has none."""
         levels, least = self._config.levels, self._config.min_category_rows
         values = {name: cells.sorted_keys(levels[name]) for name in names if name in levels}
@@ -178,7 +180,7 @@ class Table:
         for name in order:
             self.disclosed[name].update(offers[name])
         items = [[index, value] for index, name in enumerate(order) for value in offers[name]]
-        for (index, value), _ in (yield from agreeing.union(items)):
+        for (index, value), _ in (yield from secure_sums.union(items)):
             offered[order[index]].append(value)
         for name, found in offered.items():
             if not found:
@@ -190,8 +192,8 @@ class Table:
         return values, unused
 
     def _scales(
-        self, features: Sequence[Feature], site: Holder, sites: int, budget: Budget | None
-    ) -> Asking[dict[str, Scale]]:
+        self, features: Sequence[Feature], site: SiteRows, sites: int, budget: Budget | None
+    ) -> Summing[dict[str, Scale]]:
         ranges = self._config.ranges
         given = {f.name: Scale.of_range(*ranges[f.name]) for f in features if f.name in ranges}
         rest = [feature for feature in features if feature.name not in given]
@@ -201,5 +203,5 @@ class Table:
                 self._checks.unit(site.name, self._columns[rest[index].name], site.rows, typical)
 
         columns = list(map(self._numbers, rest))
-        found = yield from quantities.scales(columns, site.rows, sites, budget, check)
+        found = yield from scales.scales(columns, site.rows, sites, budget, check)
         return given | {feature.name: scale for feature, scale in zip(rest, found, strict=True)}

@@ -8,17 +8,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from sealfed.config import DataConfig
-from sealfed.data import agreeing, cells, noisy, personal, quantities
-from sealfed.data.agreeing import Asking
-from sealfed.data.budget import Budget
+from sealfed.base.errors import DataError
+from sealfed.base.wording import at, listed
+from sealfed.config.settings import DataConfig
+from sealfed.data import cells
+from sealfed.data.agreement import personal_details, private_stats, scales, secure_sums
+from sealfed.data.agreement.budget import Budget
+from sealfed.data.agreement.scales import Scale
+from sealfed.data.agreement.secure_sums import Summing
+from sealfed.data.agreement.site_checks import Checks
+from sealfed.data.agreement.site_rows import SiteRows
 from sealfed.data.cells import Column, Mask, Rows
-from sealfed.data.differences import Checks
-from sealfed.data.holder import Holder
-from sealfed.data.places import at, listed
-from sealfed.data.quantities import Scale
 from sealfed.data.schema import Schema, Typical
-from sealfed.errors import DataError
 
 MOST_CLASSES = 10_000
 _FEW = 20  # So few whole numbers are classes, whatever their values.
@@ -65,8 +66,8 @@ class Targets:
         return column.positions(sorted(set(column.keys), key=_order))
 
     def agree(
-        self, site: Holder, budget: Budget | None, *, tabular: bool
-    ) -> Asking[dict[str, Any]]:
+        self, site: SiteRows, budget: Budget | None, *, tabular: bool
+    ) -> Summing[dict[str, Any]]:
         """The fields of the schema that describe the label."""
         is_quantity, sites = yield from self._is_quantity(site.rows, bool(budget), tabular)
         if not is_quantity:
@@ -82,11 +83,11 @@ class Targets:
             scale = Scale.of_range(*self._config.ranges[self.name])
         else:
             part = budget and budget.take(0.25)
-            [scale] = yield from quantities.scales([values], site.rows, sites, part, check)
+            [scale] = yield from scales.scales([values], site.rows, sites, part, check)
         target = scale.mean, scale.std
         return {"label": self.name, "classes": 1, "target": target, "typical": scale.typical}
 
-    def classes_of(self, site: Holder, budget: Budget | None) -> Asking[dict[str, Any]]:
+    def classes_of(self, site: SiteRows, budget: Budget | None) -> Summing[dict[str, Any]]:
         if self._config.classes:
             keys = cells.keys(pd.Series(self._config.classes, dtype=object))
             spellings = dict(zip(keys, self._config.classes, strict=True))
@@ -96,14 +97,14 @@ class Targets:
         classes = self.classes(labels)[site.rows]
         own = np.bincount(classes[classes >= 0], minlength=len(labels))
         if budget:
-            counts = yield from noisy.counts(own, budget)
+            counts = yield from private_stats.counts(own, budget)
         else:
-            counts = np.rint((yield from agreeing.total(own))).astype(int).tolist()
+            counts = np.rint((yield from secure_sums.total(own))).astype(int).tolist()
         if not self._config.classes:
             # A label's only holder may have left since, as one does whose labels differ.
             held = np.array(counts)
             if budget:
-                held = yield from agreeing.total(own >= self._config.min_category_rows)
+                held = yield from secure_sums.total(own >= self._config.min_category_rows)
             labels = [label for label, count in zip(labels, held, strict=True) if count > 0.5]
             counts = [count for count, kept in zip(counts, held, strict=True) if kept > 0.5]
         counts = [max(1, count) for count in counts]
@@ -137,7 +138,7 @@ class Targets:
             self._positions[known] = self._column.positions(list(cells.keys(pd.Series(known))))
         return self._positions[known]
 
-    def _is_quantity(self, rows: Rows, private: bool, tabular: bool) -> Asking[tuple[bool, int]]:
+    def _is_quantity(self, rows: Rows, private: bool, tabular: bool) -> Summing[tuple[bool, int]]:
         """Also returns the number of sites."""
         column, config = self._column, self._config
         numbers = column.numbers[rows]
@@ -146,12 +147,12 @@ class Targets:
             column.as_numbers("remove the row")
         own = np.array([len(rows) - len(numbers), len(numbers), np.count_nonzero(numbers % 1)])
         distinct = np.unique(numbers[: 5 * MOST_CLASSES])
-        marks = agreeing.sketch(map(repr, distinct.tolist()))
+        marks = secure_sums.sketch(map(repr, distinct.tolist()))
         if private:
             # Under differential privacy, each site judges by its own rows and says yes or no.
             own, marks = own >= config.min_category_rows, np.zeros(0)
             own[2] |= tabular and len(distinct) > _FEW and _is_beyond(numbers, len(distinct))
-        words, count, fractions, mapped, sites, *sketch = yield from agreeing.total(
+        words, count, fractions, mapped, sites, *sketch = yield from secure_sums.total(
             [*own, bool(config.labels), 1, *marks]
         )
         if config.task or config.classes or mapped > 0.5 or count < 10 * words:
@@ -159,17 +160,17 @@ class Targets:
         column.as_numbers(_REMEDY)
         if fractions > 0.5 or private or not tabular:
             return fractions > 0.5, round(sites)
-        if (kinds := agreeing.distinct(np.array(sketch))) <= _FEW:
+        if (kinds := secure_sums.distinct(np.array(sketch))) <= _FEW:
             return False, round(sites)
-        return bool((yield from agreeing.total(_is_beyond(numbers, kinds)))), round(sites)
+        return bool((yield from secure_sums.total(_is_beyond(numbers, kinds)))), round(sites)
 
-    def _labels(self, site: Holder, private: bool) -> Asking[list[Any]]:
+    def _labels(self, site: SiteRows, private: bool) -> Summing[list[Any]]:
         """Each label in its most common spelling."""
         column, own = self._column, self._own_labels(site, private)
         self._compared.add(site.name)
         self.disclosed.update(map(str, own.values()))
         # Every site sends None, so its count is the number of sites.
-        found = yield from agreeing.union([*own.values(), None])
+        found = yield from secure_sums.union([*own.values(), None])
         sites = next(count for spelling, count in found if spelling is None)
         found = [each for each in found if each[0] is not None]
         found.sort(key=lambda each: (each[1], -len(str(each[0]))))
@@ -194,7 +195,7 @@ class Targets:
                 )
         return [labels[key] for key in sorted(labels, key=_order)]
 
-    def _own_labels(self, site: Holder, private: bool) -> dict[str, Any]:
+    def _own_labels(self, site: SiteRows, private: bool) -> dict[str, Any]:
         """By key, the spellings that this site will send."""
         column, own = self._column, dict[str, Any]()
         least = self._config.min_category_rows if private else 1
@@ -204,7 +205,7 @@ class Targets:
         _require_classes(column.name, max(2, len(own)))
         if not self._config.task and column.words[site.rows].any():
             is_text = len(own) > max(_FEW, 0.9 * len(site.rows))
-            if is_text or len(personal.without_contacts(list(own))) < len(own):
+            if is_text or len(personal_details.without_contacts(list(own))) < len(own):
                 raise DataError(
                     f'Site "{site.name}": the label "{column.name}" looks like free text or '
                     "people's details, and every site would learn each of its values. "
@@ -212,7 +213,7 @@ class Targets:
                 )
         return own
 
-    def _require_common(self, site: Holder, labels: list[Any]) -> None:
+    def _require_common(self, site: SiteRows, labels: list[Any]) -> None:
         """A lone row is left out. So no row can decide which labels a finished model has."""
         codes, keys = self._column.merged
         found, counts = np.unique(

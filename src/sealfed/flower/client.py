@@ -20,10 +20,10 @@ from flwr.app import (
     RecordDict,
 )
 
-from sealfed.checkpoints import write_whole
-from sealfed.ckks.key import SecretKey
-from sealfed.errors import ConfigError, MessageError, UpdateError
+from sealfed.base.errors import ConfigError, MessageError, UpdateError
+from sealfed.base.files import write_atomically
 from sealfed.flower import records
+from sealfed.protection.ckks.key import SecretKey
 
 log = logging.getLogger("flwr")
 
@@ -80,7 +80,7 @@ class ClientApp(flwr.clientapp.ClientApp):
             default = Path(str(key_file)).with_name(f"model-{context.run_id}.safetensors")
             [final] = content.array_records.values()
             place = Path(str(context.node_config.get("sealfed-out", default)))
-            write_whole(place, safetensors.numpy.save(_arrays(final)))
+            write_atomically(place, safetensors.numpy.save(_arrays(final)))
             log.info("The final model is in %s.", place)
             return RecordDict()
 

@@ -10,9 +10,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, FedProx, Result, Strategy
 
-from sealfed.ckks.adder import add
-from sealfed.errors import ConfigError, FederationError
+from sealfed.base.errors import ConfigError, FederationError
 from sealfed.flower import records
+from sealfed.protection.ckks.adder import add
 
 log = logging.getLogger("flwr")
 

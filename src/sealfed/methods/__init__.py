@@ -1,7 +1,7 @@
 """Methods say what to sum. None of them sees a ciphertext."""
 
-from sealfed import plugins
-from sealfed.errors import ConfigError
+from sealfed.base.errors import ConfigError
+from sealfed.config import plugins
 from sealfed.methods import (
     cka_lora,
     ditto,

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from sealfed import arrays
-from sealfed.clock import Clock
-from sealfed.config import Config, MethodConfig
+from sealfed.base import arrays
+from sealfed.base.arrays import Tensors
+from sealfed.base.timing import Timer
+from sealfed.config.settings import Config, MethodConfig
 from sealfed.data.examples import Examples
+from sealfed.learning.dp.account import Account
+from sealfed.learning.training import Parameters, Trainer, TrainingOptions
+from sealfed.learning.weights import Weights
 from sealfed.methods.outliers import Movement
-from sealfed.privacy.account import Account
-from sealfed.protection.base import Reveal, Share, Tally, share
-from sealfed.state import Tensors
-from sealfed.training import Course, Parameters, Trainer
-from sealfed.weights import Weights
+from sealfed.protection.requests import ClearRequest, MeanRequest, SumRequest, share
 
-Round = Generator[Share | Reveal | Tally, Any, None]
+Round = Generator[MeanRequest | ClearRequest | SumRequest, Any, None]
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Learner:
     personal: Tensors
     data: Examples
     trainer: Trainer
-    clock: Clock
+    timer: Timer
     secret: Callable[[str], bytes]  # For a purpose, 32 bytes that all sites and no server know.
     account: Account  # Of the privacy that this site has spent.
     rank: int | None = None  # Of this site's adapter, if the model has one.
@@ -69,12 +69,12 @@ class Learner:
 
         `penalty` maps the live parameters to a term for the loss. It must not read the data.
         """
-        course = Course(epochs, lr, anchor, pull, penalty, frozen, self.rounds_trained)
+        course = TrainingOptions(epochs, lr, anchor, pull, penalty, frozen, self.rounds_trained)
         if self.config.privacy.on:
-            from sealfed.privacy import dpsgd  # Opacus is slow to import.
+            from sealfed.learning.dp import dpsgd  # Opacus is slow to import.
 
             course = replace(course, gradients=partial(dpsgd.gradients, self.config, self.account))
-        trained = self.clock("train", self.trainer.train, start, self.data, course)
+        trained = self.timer("train", self.trainer.train, start, self.data, course)
         for name, tensor in trained.items():
             arrays.peak(name, arrays.to_numpy(tensor))
         # Clipping, or Adam's scaling, already bounds how far any data can move a model.
@@ -84,7 +84,7 @@ class Learner:
             self.movement = Movement.of(start, trained, weights.parameters, effort)
         return trained
 
-    def average(self, trained: Tensors) -> Generator[Share, Any, Tensors]:
+    def average(self, trained: Tensors) -> Generator[MeanRequest, Any, Tensors]:
         """`shared`, with its tensors replaced by the sites' mean of `trained`, weighted by size."""
         values = {name: trained[name] for name in self.shared if name in trained}
         # Buffers travel whole: as changes, variances can come back negative.

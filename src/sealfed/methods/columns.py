@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from sealfed import lowrank
-from sealfed.arrays import Floats
-from sealfed.language import calibration, parts
-from sealfed.lowrank import Factors
+from sealfed.base import lowrank
+from sealfed.base.arrays import Floats, Tensors
+from sealfed.base.lowrank import Factors
+from sealfed.learning.language import calibration, lora_state
 from sealfed.methods.base import Learner, Round
 from sealfed.methods.lora import keep_own_cut, seed_for
-from sealfed.protection.base import Reveal, share
-from sealfed.selective import scores
-from sealfed.selective.disguise import Disguise
-from sealfed.state import Tensors
+from sealfed.protection.requests import ClearRequest, share
+from sealfed.protection.selective import scores
+from sealfed.protection.selective.order_preserving import OrderPreservingEncoder
 
 if TYPE_CHECKING:
-    from sealfed.language.tuner import Tuner
+    from sealfed.learning.language.tuner import Tuner
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Proposal:
 
     best: NDArray[np.intp]
     scores: Floats
-    disguise: Disguise
+    disguise: OrderPreservingEncoder
 
     def disguised(self) -> list[NDArray[np.int64]]:
         return [self.disguise.columns(self.best), self.disguise.scores(self.scores)]
@@ -45,26 +44,26 @@ class Proposal:
 
 def observe(site: Learner, trained: Tensors) -> calibration.Seen:
     tuner, rows = cast("Tuner", site.trainer), site.settings.calibration_rows
-    return site.clock("calibrate", tuner.observe, trained, site.data, rows)
+    return site.timer("calibrate", tuner.observe, trained, site.data, rows)
 
 
 def propose(
     site: Learner, trained: Tensors, seen: calibration.Seen, counts: Mapping[str, int]
 ) -> dict[str, Proposal]:
     proposals = {}
-    for name, factors in parts.matrices(trained).items():
+    for name, factors in lora_state.matrices(trained).items():
         score = scores.wanda(factors.a, seen.input_norms[name])
         best = np.argsort(-score, kind="stable")[: counts[name]]
-        disguise = Disguise(site.secret(f"{site.round}/{name}"), len(score))
+        disguise = OrderPreservingEncoder(site.secret(f"{site.round}/{name}"), len(score))
         proposals[name] = Proposal(best, score[best], disguise)
     return proposals
 
 
 def aggregate(site: Learner, trained: Tensors, hidden: Mapping[str, Hidden], cap: int) -> Round:
     """The paper's ratio is columns over m + n: the share of an adapter's values that is hidden."""
-    own, adapter = parts.matrices(trained), None
+    own, adapter = lora_state.matrices(trained), None
     while adapter is None:
-        adapter = yield from _mean(site, own, parts.head(trained), hidden)
+        adapter = yield from _mean(site, own, lora_state.head(trained), hidden)
     site.shared = adapter
     keep_own_cut(site)
     size = sum(len(factors.b) + factors.a.shape[1] for factors in own.values())
@@ -80,8 +79,8 @@ def _mean(
     site: Learner, own: Mapping[str, Factors], head: Tensors, hidden: Mapping[str, Hidden]
 ) -> Generator[Any, Any, Tensors | None]:
     """The next global adapter, or None if a site left and the two parts have other weights."""
-    old, values, readable = parts.matrices(site.shared), {}, {}
-    origin: dict[str, Any] = parts.head(site.shared)
+    old, values, readable = lora_state.matrices(site.shared), {}, {}
+    origin: dict[str, Any] = lora_state.head(site.shared)
     for name, factors in own.items():
         columns, mine, common = hidden[name].columns, hidden[name].own, hidden[name].common
         values[name], origin[name] = factors.columns(columns), old[name].columns(columns)
@@ -92,16 +91,16 @@ def _mean(
     mean = yield share(values | head, site.examples, origin=origin)
     present = site.present
 
-    rank = np.array(parts.rank(site.shared))
-    clear = yield Reveal("svd", lowrank.as_arrays(readable) | {"rank": rank}, site.examples)
+    rank = np.array(lora_state.rank(site.shared))
+    clear = yield ClearRequest("svd", lowrank.as_arrays(readable) | {"rank": rank}, site.examples)
     if site.present != present:
         return None
 
     adapter = {}
     for name, rest in lowrank.by_module(clear).items():
         whole, seed = _joined(rest, mean[name], hidden[name]), seed_for(site, name)
-        adapter[name] = site.clock("factor", lowrank.truncated, whole, old[name].rank, seed)
-    return parts.tensors(adapter) | {name: mean[name] for name in head}
+        adapter[name] = site.timer("factor", lowrank.truncated, whole, old[name].rank, seed)
+    return lora_state.tensors(adapter) | {name: mean[name] for name in head}
 
 
 def _joined(rest: Factors, values: NDArray[Any], hidden: Hidden) -> Factors:

@@ -1,11 +1,11 @@
 """FedPer (Arivazhagan et al. 2019): the sites share the base layers, and each keeps its head."""
 
-from sealfed.config import MethodConfig
-from sealfed.errors import ConfigError
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import ConfigError
+from sealfed.base.wording import suggestion
+from sealfed.config.settings import MethodConfig
+from sealfed.learning.weights import Weights
 from sealfed.methods.base import Learner, Method, Round, if_never_sampled
-from sealfed.names import suggestion
-from sealfed.state import Tensors
-from sealfed.weights import Weights
 
 
 def fedper(site: Learner) -> Round:

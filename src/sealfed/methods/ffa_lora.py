@@ -1,7 +1,7 @@
 """FFA-LoRA (Sun et al., arXiv 2403.12313): one frozen random A, so the mean of B is exact."""
 
-from sealfed.language import parts
-from sealfed.lowrank import A
+from sealfed.base.lowrank import A
+from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner, Method, Round
 from sealfed.methods.lora import keep_own_cut
 
@@ -9,7 +9,7 @@ from sealfed.methods.lora import keep_own_cut
 def ffa_lora(site: Learner) -> Round:
     keep_own_cut(site)
     frozen = {name for name in site.shared if name.endswith(A)}
-    trained = parts.padded(site.train(site.personal, frozen=frozen), site.shared)
+    trained = lora_state.padded(site.train(site.personal, frozen=frozen), site.shared)
     site.shared = yield from site.average({name: trained[name] for name in trained.keys() - frozen})
     keep_own_cut(site)
 

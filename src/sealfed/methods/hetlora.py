@@ -9,33 +9,35 @@ from functools import partial
 import numpy as np
 import torch
 
-from sealfed import arrays
-from sealfed.language import parts
-from sealfed.lowrank import A, B
+from sealfed.base import arrays
+from sealfed.base.lowrank import A, B
+from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner, Method, Round
-from sealfed.protection.base import share
+from sealfed.protection.requests import share
 
 
 def hetlora(site: Learner) -> Round:
     _keep_own(site)
     received, settings = site.personal, site.settings
-    kept = max(1, int(settings.decay * parts.rank(received)))
+    kept = max(1, int(settings.decay * lora_state.rank(received)))
     tail = partial(_tail, kept)
     trained = site.train(received, penalty=lambda live: settings.penalty * tail(live))
-    site.personal = parts.cut(trained, kept) if tail(trained) < tail(received) else trained
+    site.personal = lora_state.cut(trained, kept) if tail(trained) < tail(received) else trained
 
     # ‖BA‖² is the sum of (BᵀB)∘(AAᵀ), which needs no dense product.
-    matrices = parts.matrices(site.personal).values()
+    matrices = lora_state.matrices(site.personal).values()
     squares = sum(np.sum((f.b.T @ f.b) * (f.a @ f.a.T), dtype=np.float64) for f in matrices)
     weight = max(float(squares), arrays.LIGHTEST**2 * 4) ** 0.5
-    site.shared = yield share(parts.padded(site.personal, site.shared), weight, origin=site.shared)
+    site.shared = yield share(
+        lora_state.padded(site.personal, site.shared), weight, origin=site.shared
+    )
     _keep_own(site)
 
 
 def _keep_own(site: Learner) -> None:
-    rank = parts.rank(site.personal) if site.personal else site.rank
+    rank = lora_state.rank(site.personal) if site.personal else site.rank
     assert rank is not None
-    site.personal = parts.cut(site.shared, rank)
+    site.personal = lora_state.cut(site.shared, rank)
 
 
 def _tail(kept: int, state: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -1,11 +1,13 @@
 """Each site alone: the score that a federation has to beat."""
 
-from sealfed.language import parts
+from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner, Method, if_never_sampled
 
 
 def local(site: Learner) -> None:
-    site.personal = site.train(parts.cut(site.personal, site.rank) if site.rank else site.personal)
+    site.personal = site.train(
+        lora_state.cut(site.personal, site.rank) if site.rank else site.personal
+    )
 
 
 METHOD = Method(

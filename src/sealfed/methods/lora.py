@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from sealfed import lowrank, seeds
-from sealfed.arrays import Floats
-from sealfed.errors import UpdateError
-from sealfed.language import parts
-from sealfed.lowrank import Factors
+from sealfed.base import lowrank, seeds
+from sealfed.base.arrays import Floats, Tensors
+from sealfed.base.errors import UpdateError
+from sealfed.base.lowrank import Factors
+from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner, Method, Round
-from sealfed.protection.base import Share, share
-from sealfed.state import Tensors
+from sealfed.protection.requests import MeanRequest, share
 
 _PROOF = "proof of the bases"
 _DISAGREEMENT = 1e-4
@@ -43,21 +42,21 @@ def lora(site: Learner) -> Round:
     trained = site.train(site.personal)
     # FlexLoRA averages whole adapters, so a site counts as erasing what lies beyond its rank.
     before = site.shared if site.settings.rule == "flexlora" else site.personal
-    views = [parts.matrices(state) for state in (site.shared, before, trained)]
+    views = [lora_state.matrices(state) for state in (site.shared, before, trained)]
     layers = {
         name: Layer(views[0][name], views[1][name], views[2][name], seed_for(site, name))
         for name in views[0]
     }
     adapter = None
     while adapter is None:
-        adapter = yield from _svd(site, layers, parts.head(trained))
+        adapter = yield from _svd(site, layers, lora_state.head(trained))
     site.shared = adapter
     keep_own_cut(site)
 
 
 def keep_own_cut(site: Learner) -> None:
     assert site.rank is not None
-    site.personal = parts.cut(site.shared, site.rank)
+    site.personal = lora_state.cut(site.shared, site.rank)
 
 
 def seed_for(site: Learner, layer: str) -> int:
@@ -67,9 +66,9 @@ def seed_for(site: Learner, layer: str) -> int:
 
 def _svd(
     site: Learner, layers: Mapping[str, Layer], head: Tensors
-) -> Generator[Share, Any, Tensors | None]:
+) -> Generator[MeanRequest, Any, Tensors | None]:
     """The next global adapter, or None if a site left and the passes were of different means."""
-    factor: Callable[..., Any] = partial(site.clock.__call__, "factor")
+    factor: Callable[..., Any] = partial(site.timer.__call__, "factor")
     settings = site.settings
     bases = {name: factor(_probes, layer, settings.oversampling) for name, layer in layers.items()}
     products, head = yield from _times(site, layers, bases, head)
@@ -81,7 +80,7 @@ def _svd(
         if site.present != present:
             return None
     svd = partial(factor, lowrank.from_projection)
-    return head | parts.tensors(
+    return head | lora_state.tensors(
         {
             name: svd(bases[name], products[name].T, layer.common.rank, layer.seed)
             for name, layer in layers.items()
@@ -99,9 +98,9 @@ def _probes(layer: Layer, extra: int) -> Floats:
 
 def _times(
     site: Learner, layers: Mapping[str, Layer], bases: Mapping[str, Floats], head: Tensors
-) -> Generator[Share, Any, tuple[dict[str, Floats], Tensors]]:
+) -> Generator[MeanRequest, Any, tuple[dict[str, Floats], Tensors]]:
     """M times each basis, and the mean of `head`, by one hidden sum."""
-    changes, proof = site.clock("factor", _changes, layers, bases)
+    changes, proof = site.timer("factor", _changes, layers, bases)
     origin = {name: site.shared[name] for name in head}
     values = changes | head | {_PROOF: proof}
     mean = yield share(values, site.examples, origin=origin, precise=[_PROOF])
@@ -110,7 +109,7 @@ def _times(
             "The sites' linear algebra gave different bases, so the round was not applied. "
             "Install the same releases of sealfed and NumPy at every site."
         )
-    products = site.clock(
+    products = site.timer(
         "factor", lambda: {name: layers[name].common @ bases[name] + mean[name] for name in layers}
     )
     return products, {name: mean[name] for name in head}

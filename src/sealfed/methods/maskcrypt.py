@@ -8,28 +8,28 @@ import math
 
 import torch
 
-from sealfed.language import parts
+from sealfed.base.arrays import Tensors
+from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner, Method, Round, with_true_variances
 from sealfed.methods.lora import keep_own_cut
-from sealfed.protection.base import Reveal, share
-from sealfed.state import Tensors
+from sealfed.protection.requests import ClearRequest, share
 
 _EXPOSED = "maskcrypt/exposed"  # Each global value as the server last saw it.
 
 
 def maskcrypt(site: Learner) -> Round:
     old, settings, weights = site.shared, site.settings, site.trainer.weights
-    trained = site.train(parts.cut(old, site.rank) if site.rank else old)
+    trained = site.train(lora_state.cut(old, site.rank) if site.rank else old)
     rows = settings.calibration_rows
-    slope = site.clock("calibrate", site.trainer.gradient, trained, site.data, rows)
+    slope = site.timer("calibrate", site.trainer.gradient, trained, site.data, rows)
     shapes = {name: old[name] for name in sorted(weights.parameters)}
-    now, gradient = (_flat(parts.padded(each, old), shapes) for each in (trained, slope))
+    now, gradient = (_flat(lora_state.padded(each, old), shapes) for each in (trained, slope))
     before = _flat(old, shapes)
     exposed = old.get(_EXPOSED, before).clone()
 
     count = math.ceil(settings.hidden_share * len(now))
     best = (gradient * (exposed - now)).argsort(descending=True, stable=True)[:count]
-    agreed = yield Reveal("mask", {"places": best.numpy()})
+    agreed = yield ClearRequest("mask", {"places": best.numpy()})
     mask = torch.zeros(len(now), dtype=torch.bool)
     mask[torch.tensor(agreed["places"])] = True
 
@@ -40,7 +40,7 @@ def maskcrypt(site: Learner) -> Round:
             hidden, site.examples, origin={"masked": before[mask]}, precise=weights.buffers
         )
         present = site.present
-        clear = yield Reveal("mean", {"values": now[~mask].numpy()}, site.examples)
+        clear = yield ClearRequest("mean", {"values": now[~mask].numpy()}, site.examples)
         if site.present == present:
             break
     exposed[~mask] = torch.tensor(clear["values"])

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from sealfed.data import agreeing
+from sealfed.base.arrays import Tensors
+from sealfed.data.agreement import secure_sums
+from sealfed.learning.dp import noise
 from sealfed.methods.base import Learner, Method, Round
-from sealfed.privacy import noise
-from sealfed.state import Tensors
 
 _CLIP = "nbafl/clip"
 
@@ -17,7 +17,7 @@ def nbafl(site: Learner) -> Round:
     if _CLIP not in site.shared:
         site.shared[_CLIP] = torch.tensor(settings.clip or 2 * _norm(site.shared) or 1.0)
     clip = float(site.shared[_CLIP])
-    smallest = min(size for size, _ in (yield from agreeing.union([site.examples])))
+    smallest = min(size for size, _ in (yield from secure_sums.union([site.examples])))
     constant = math.sqrt(2 * math.log(1.25 / site.config.privacy.delta))
     sigma = constant * settings.exposures * (2 * clip / smallest) / settings.nominal_epsilon
     # The paper's 2C/m does not hold for SGD. Clipping does bound any change of the data by 2C.

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from sealfed import metrics
-from sealfed.errors import UpdateError
-from sealfed.state import Tensors, Yardstick
-from sealfed.training import Sums
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import UpdateError
+from sealfed.learning import metrics
+from sealfed.learning.training import Sums
+from sealfed.protocol.state import Yardstick
 
 _MOST_TIMES = 10  # The yardstick.
 _HARMLESS = 0.1  # Of the model's own norm.

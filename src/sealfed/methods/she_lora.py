@@ -8,7 +8,7 @@ import numpy as np
 from sealfed.methods import columns
 from sealfed.methods.base import Learner, Method, Round
 from sealfed.methods.lora import keep_own_cut
-from sealfed.protection.base import Reveal
+from sealfed.protection.requests import ClearRequest
 
 _WHOLE = 10**6
 
@@ -24,7 +24,7 @@ def she_lora(site: Learner) -> Round:
         # The server weighs what each split leaves uncovered, which order alone cannot tell it.
         shares = np.rint(_WHOLE * proposal.scores / (proposal.scores.sum() or 1)).astype(np.int64)
         offers[name] = np.stack([*proposal.disguised(), shares])
-    agreed = yield Reveal("budgets", offers)
+    agreed = yield ClearRequest("budgets", offers)
     hidden = {}
     for name, proposal in proposals.items():
         least, chosen = int(agreed[name][0]), proposal.disguise.true_columns(agreed[name][1:])

@@ -1,20 +1,20 @@
 """The trusted leader's job: make the keys, and give each party its side of the protection."""
 
-from sealfed.ckks import classic
-from sealfed.ckks.key import SecretKey
-from sealfed.config import ProtectionConfig
-from sealfed.protection.base import Protection
-from sealfed.protection.classic import Classic
-from sealfed.protection.plain import Plain
-from sealfed.protection.tuned import Tuned
+from sealfed.config.protections import ProtectionConfig
+from sealfed.protection.ckks import classic_key
+from sealfed.protection.ckks.classic import Classic
+from sealfed.protection.ckks.key import SecretKey
+from sealfed.protection.ckks.packed import Tuned
+from sealfed.protection.plaintext import Plain
+from sealfed.protection.requests import Protection
 
 
-def classic_key(config: ProtectionConfig) -> classic.ClassicKey:
-    return classic.ClassicKey.generate(classic.Parameters(config.outer, config.inner))
+def new_classic_key(config: ProtectionConfig) -> classic_key.ClassicKey:
+    return classic_key.ClassicKey.generate(classic_key.Parameters(config.outer, config.inner))
 
 
 def for_sites(
-    config: ProtectionConfig, key: SecretKey, pair: classic.ClassicKey | None
+    config: ProtectionConfig, key: SecretKey, pair: classic_key.ClassicKey | None
 ) -> Protection:
     if config.name == "ckks-classic":
         assert pair is not None

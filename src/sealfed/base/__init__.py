@@ -1,0 +1,1 @@
+"""What every other package uses: errors, the wire format, arrays, seeds and files."""

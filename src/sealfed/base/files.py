@@ -1,0 +1,48 @@
+"""Writing files so that a crash or a full disk cannot spoil them."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from sealfed.base.errors import WriteError
+
+_REMEDIES: dict[int | None, str] = {
+    errno.ENOSPC: "Free some space on that disk.",
+    errno.EDQUOT: "Free some space, or have your disk quota raised.",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk.",
+}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's error into one with the place, the cause and the remedy."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        remedy = _REMEDIES.get(error.errno, "Check the path, and your right to write there.")
+        failure = WriteError(f"Cannot write {path}: {cause}. {remedy}")
+        failure.errno = error.errno
+        raise failure from None
+
+
+def write_atomically(path: Path, content: bytes, private: bool = False) -> None:
+    """The file has its old content or its new one, whenever the writer stops.
+
+    A `private` one is its owner's alone from the moment that it exists.
+    """
+    draft = path.with_name(f"{path.name}.part")
+    opener = partial(os.open, mode=0o600 if private else 0o666)
+    with writing(path):
+        try:
+            draft.unlink(missing_ok=True)
+            with open(draft, "xb", opener=opener) as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,88 @@
+"""The one envelope for all that is sent or stored as bytes. See docs/formats.md."""
+
+import io
+import json
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeVar
+
+import xxhash
+
+from sealfed.base.errors import MessageError
+
+MAGIC = b"SFED"
+VERSION = 1
+
+_PREFIX = struct.Struct("<4sH")
+_LENGTH = struct.Struct("<Q")
+_CHECKSUM_BYTES = 16
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Message:
+    """An opened envelope. Its parts are views of the bytes it came from, and `id` its checksum."""
+
+    kind: str
+    header: dict[str, Any]
+    parts: list[memoryview]
+    id: str
+
+    def field(self, name: str, expected: type[T]) -> T:
+        value = self.header.get(name)
+        if not isinstance(value, expected):
+            raise MessageError(f'The {self.kind} message has no valid "{name}".')
+        return value
+
+
+def pack(kind: str, header: Mapping[str, Any], parts: Iterable[bytes] = ()) -> bytes:
+    """Build a message. Parts are taken one at a time, so only the result is ever held whole."""
+    out = io.BytesIO()
+    out.write(_PREFIX.pack(MAGIC, VERSION))
+    head = json.dumps({"kind": kind, **header}, separators=(",", ":"), allow_nan=False)
+    for part in chain([head.encode()], parts):
+        out.write(_LENGTH.pack(len(part)))
+        out.write(part)
+    with out.getbuffer() as written:
+        checksum = xxhash.xxh3_128_digest(written)
+    out.write(checksum)
+    return out.getvalue()
+
+
+def unpack(data: bytes, kind: str | None = None) -> Message:
+    """Open a message, which must be whole and, if `kind` is given, of that kind."""
+    view = memoryview(data)
+    if len(view) < _PREFIX.size or view[: len(MAGIC)] != MAGIC:
+        raise MessageError("These bytes are not a sealfed message.")
+    _, version = _PREFIX.unpack_from(view)
+    if version != VERSION:
+        raise MessageError(
+            f"The message is in format {version}, and this sealfed reads format {VERSION}. "
+            "Use the same release everywhere."
+        )
+    body, checksum = view[:-_CHECKSUM_BYTES], view[-_CHECKSUM_BYTES:]
+    if xxhash.xxh3_128_digest(body) != checksum:
+        raise MessageError("The message is damaged or cut short: its checksum does not match.")
+    try:
+        head, *parts = _split(body[_PREFIX.size :])
+        header = dict(json.loads(bytes(head)))
+        message = Message(str(header.pop("kind")), header, parts, checksum.hex())
+    except (struct.error, KeyError, TypeError, ValueError) as error:
+        raise MessageError("The message is malformed.") from error
+    if kind not in (None, message.kind):
+        raise MessageError(f'Expected a message of kind "{kind}", but got "{message.kind}".')
+    return message
+
+
+def _split(body: memoryview) -> list[memoryview]:
+    parts = []
+    while body:
+        end = _LENGTH.size + _LENGTH.unpack_from(body)[0]
+        if end > len(body):
+            raise ValueError("a part runs past the end")
+        parts.append(body[_LENGTH.size : end])
+        body = body[end:]
+    return parts

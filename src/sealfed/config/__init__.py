@@ -1,0 +1,1 @@
+"""A study's settings: their schema, their loading, and which of them sites must share."""

@@ -1,0 +1,189 @@
+"""Which settings all sites must share, which the server needs, and which are a site's own."""
+
+import dis
+import json
+import sys
+from collections.abc import Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import xxhash
+
+from sealfed.config.registry import SELECTIVE_METHODS, plugin_parts
+from sealfed.config.settings import Config
+
+Terms = dict[str, Any]
+
+PLACES = ("data.path", "data.test", "data.images", "eval.mmlu")
+# How a machine does its work, which changes the result by no more than rounding.
+_MEANS = (
+    "train.device",
+    "train.micro_batch_size",
+    "train.gradient_checkpointing",
+    "train.workers",
+    "eval.error",
+    "deploy.",
+)
+_READING = ("columns", "rename", "encoding", "decimal", "sheet", "missing", "label", "ignore")
+_DIVIDING = ("site", "split", "sites", "alpha", "test_share", "group")
+_CHOICES = ("labels", "accept_differences", "min_category_rows", "split_by")
+_OWN = (*(f"data.{key}" for key in _READING + _DIVIDING + _CHOICES), "model.dtype", "eval.shots")
+
+_SERVERS = ("rounds", "seed", "fraction", "min_sites", "protection")
+_CLEAR_STEPS = (
+    "name",
+    "hidden_columns",
+    "shares",
+    "negotiation",
+    "rsvd",
+    "oversampling",
+    "power_iterations",
+)
+_LIBRARIES = ("sealfed", "torch")  # Their code changes with an upgrade, so names stand for it.
+_DEEPEST = 6
+
+
+def of_run(config: Config) -> Terms:
+    """What must stay as it was for a run to be resumed. It may be given more rounds."""
+    flat = _flat(config.model_dump())
+    terms = {
+        k: v for k, v in flat.items() if not k.startswith(_MEANS) and k not in (*PLACES, "rounds")
+    }
+    if config.privacy.epsilon:
+        terms["the rounds that privacy.epsilon is spread over"] = config.rounds
+    for key in ("model.name", "method.name"):
+        if parts := plugin_parts(terms[key] or ""):
+            code = parts[0].read_bytes().replace(b"\r\n", b"\n")
+            terms[key] = f"{parts[1]}, in a file of digest {xxhash.xxh3_64_hexdigest(code)}"
+    if config.model.pretrained:
+        # Each site may keep these where it likes. Their weights are compared instead.
+        terms |= {"model.name": "a language model", "model.adapter": bool(config.model.adapter)}
+    return terms
+
+
+def of_sites(config: Config) -> Terms:
+    return {key: value for key, value in of_run(config).items() if key not in _OWN}
+
+
+def of_code(**given: Any) -> Terms:
+    """Of a model, loss or method that came from Python. Bytecode is compared within a version."""
+    found: Terms = {}
+    for part, value in given.items():
+        name = getattr(value, "__name__", type(value).__name__)
+        found[f"{part}="] = value if isinstance(value, str | None) else name
+        python = "Python {}.{}".format(*sys.version_info)
+        found[f"the code of {part}= in {python}"] = digest(_traits(value, _DEEPEST))
+    return found
+
+
+def for_server(config: Config) -> Config:
+    """The config less all that a server can do without."""
+    kept: dict[str, Any] = dict.fromkeys([*_SERVERS, "deploy"], True)
+    settings = config.model_dump(include=kept)
+    if config.method.name in SELECTIVE_METHODS:
+        settings["method"] = config.method.model_dump(include=set(_CLEAR_STEPS))
+        settings["model"] = {"name": "not/disclosed"}
+    return Config(**settings)
+
+
+def of_server(config: Config) -> Terms:
+    found = _flat(config.model_dump(include=set(_SERVERS)))
+    selective = config.method.name in SELECTIVE_METHODS
+    steps = config.method.model_dump(include=set(_CLEAR_STEPS)) if selective else None
+    return found | {"the steps in clear": steps}
+
+
+def known_to(stored: Mapping[str, Any], terms: Terms) -> Terms:
+    """Less what a later release has added: kinds of fingerprint, and settings at their defaults."""
+    defaults = _flat(Config().model_dump()) | {"data.split_by": "position"}
+    kinds = set(map(_kind, stored))
+    return {
+        key: value
+        for key, value in terms.items()
+        if _kind(key) in kinds or value != defaults.get(key, value)
+    }
+
+
+def changes(terms: Terms, stored: Mapping[str, Any], where: str) -> str:
+    """The differences from stored terms, among those that this release and that one both have."""
+    kinds = set(map(_kind, terms))
+    still_terms = {key: value for key, value in stored.items() if _kind(key) in kinds}
+    return differences(known_to(stored, terms), still_terms, where)
+
+
+def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -> str:
+    """Empty if there are none."""
+    odd = [key for key in {**here, **there} if here.get(key) != there.get(key)]
+    return "; ".join(
+        f"{key} is {here.get(key, 'absent')!r} here and {there.get(key, 'absent')!r} {where}"
+        for key in odd[:5]
+    )
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def _traits(value: Any, depth: int) -> Any:
+    """What tells code from other code in any process: its instructions and its fixed values.
+
+    Lists, dicts and variables that the code assigns are left out, since a run may change them.
+    """
+    is_array = hasattr(value, "tolist") and not callable(value)
+    if is_array or isinstance(value, str | bytes | int | float | None):
+        return repr(value)
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if not depth or not (callable(value) or isinstance(value, tuple | CodeType)):
+        fields = getattr(value, "__dataclass_fields__", ()) if depth else ()
+        return [type(value).__name__, *(_traits(getattr(value, n), depth - 1) for n in fields)]
+    return [_traits(part, depth - 1) for part in _parts(value)]
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, CodeType):
+        return [value.co_code, *value.co_names, *value.co_consts]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *sorted(value.keywords.items())]
+    if isinstance(value, MethodType):
+        return [value.__func__]
+    if isinstance(value, FunctionType | type) and _is_a_librarys(value):
+        return [value.__name__]
+    if isinstance(value, FunctionType):
+        code = value.__code__
+        assigned = {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_DEREF"}
+        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        captured = [c.cell_contents for name, c in cells if name not in assigned and _is_bound(c)]
+        return [code, value.__defaults__, *sorted((value.__kwdefaults__ or {}).items()), *captured]
+    if isinstance(value, type):
+        return [part for part in vars(value).values() if isinstance(part, FunctionType)]
+    own = getattr(value, "__dict__", {})
+    settings = [item for item in own.items() if not item[0].startswith(("_", "training"))]
+    return [getattr(value, "__name__", type(value)), *settings, *own.get("_buffers", {}).items()]
+
+
+def _is_bound(cell: CellType) -> bool:
+    return cell != CellType()
+
+
+def _is_a_librarys(value: FunctionType | type) -> bool:
+    return (value.__module__ or "").partition(".")[0] in _LIBRARIES
+
+
+def _kind(key: str) -> str:
+    """Terms such as 'the column "age"' and 'the column "sex"' are of one kind."""
+    return key.partition('"')[0]
+
+
+def _flat(settings: Mapping[str, Any]) -> Terms:
+    flat: Terms = {}
+    for name, value in settings.items():
+        flat |= (
+            {f"{name}.{k}": v for k, v in value.items()}
+            if isinstance(value, dict)
+            else {name: value}
+        )
+    return flat

@@ -1,0 +1,118 @@
+"""The centre and scale of numeric columns over all sites, which a few wild cells cannot move.
+
+Quantiles come from summed histograms on a fixed grid. The mean and the standard deviation are
+then those of the values that lie within a wide fence around the quartiles.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sealfed.base.arrays import Floats
+from sealfed.data import scaling
+from sealfed.data.agreement import secure_sums
+from sealfed.data.agreement.secure_sums import Summing
+from sealfed.data.cells import Rows
+from sealfed.data.schema import Typical
+
+_SAMPLED_ROWS = 10_000
+_POINTS = 20  # A site's values are summarised by so many of its quantiles, and never its extremes.
+_FENCE = 10  # Interquartile ranges.
+_IQR_OF_A_NORMAL = 1.349
+_COMMON_ZEROS = 0.1
+_CLOSE = 1.25  # A site agrees on a column's size if its own is within this ratio.
+
+# The grid is logarithmic, for either sign, from 2^-64 to 2^64. Each pass finds five more bits.
+_STEPS, _OCTAVES = 128, 64
+_ZERO = 2 * _OCTAVES * _STEPS
+_PASSES, _BINS = 3, 32
+_RESOLUTION = 0.0055  # One step, as a share of a value.
+
+
+def sample(column: Floats, rows: Rows) -> Floats:
+    """A site's sorted values, less zeros, which often mean "none" and have no unit."""
+    values = column[rows[:: 1 + len(rows) // _SAMPLED_ROWS]]
+    return np.sort(values[(values != 0) & ~np.isnan(values)])
+
+
+def size_and_spread(values: Floats) -> tuple[float, float]:
+    """The median magnitude of a `sample`, and a standard deviation from its quartiles."""
+    if not len(values):
+        return 0.0, 0.0
+    low, high = _at(values, 0.25), _at(values, 0.75)
+    return float(_at(np.sort(np.abs(values)), 0.5)), float(high - low) / _IQR_OF_A_NORMAL
+
+
+def typical(
+    columns: Sequence[Floats], rows: Rows, sites: int
+) -> Summing[tuple[list[Typical | None], Floats]]:
+    """For each column, what most sites' values are like, and its fence as [low, high]."""
+    points, sizes, spreads = list[Floats](), list[Floats](), list[Floats]()
+    for column in columns:
+        values = sample(column, rows)
+        count = min(_POINTS, len(values))
+        points.append(_at(values, (np.arange(count) + 0.5) / max(count, 1)))
+        for votes, vote in zip((sizes, spreads), size_and_spread(values), strict=True):
+            votes.append(np.array([vote] if vote else []))
+    wanted = [(points, 0.25), (points, 0.75), (sizes, 0.5), (spreads, 0.5)]
+    queries = [(own, share) for each, share in wanted for own in each]
+    found = (yield from _quantiles(queries, sites)).reshape(len(wanted), -1)
+    low, high, size, spread = found
+    # Codes such as 1 and 2 can have equal quartiles.
+    width = np.where(high > low, high - low + _RESOLUTION * (abs(low) + abs(high)), abs(low))
+    fences = np.stack([low - _FENCE * width, high + _FENCE * width], 1)
+    mine = np.array([own.sum() for own in sizes])
+    is_close = (mine <= _CLOSE * size) & (size <= _CLOSE * mine)
+    alike = 2 * (yield from secure_sums.counts(is_close, sites)) > sites
+    return [
+        Typical(*each) if each[0] else None
+        for each in zip(size.tolist(), spread.tolist(), alike.tolist(), strict=True)
+    ], fences
+
+
+def mean_and_std(columns: Sequence[Floats], rows: Rows, fences: Floats) -> Summing[Floats]:
+    """As two rows. Zeros count if they are within the fence, or common."""
+    own = np.zeros((4, len(columns)))
+    for index, (column, (low, high)) in enumerate(zip(columns, fences, strict=True)):
+        values = column[rows]
+        inside = values[(low <= values) & (values <= high) & (values != 0)]
+        own[:, index] = len(inside), inside.sum(), inside @ inside, np.count_nonzero(values == 0)
+    totals = yield from secure_sums.total(own)
+    count, zeros = totals[0], totals[3]
+    usual = (fences.prod(1) <= 0) | (zeros >= _COMMON_ZEROS * (count + zeros))
+    count += zeros * usual
+    return scaling.mean_and_std(totals[:3])
+
+
+def _quantiles(queries: Sequence[tuple[Floats, float]], sites: int) -> Summing[Floats]:
+    """For each (own values, share), that quantile of all sites' values. 0 if there are none."""
+    owners = np.repeat(np.arange(len(queries)), [len(own) for own, _ in queries])
+    places = _on_grid(np.concatenate([[], *(own for own, _ in queries)]))
+    found, each = np.zeros(len(queries), int), np.arange(len(queries))
+    for left in reversed(range(_PASSES)):
+        prefixes, digits = np.divmod(places // _BINS**left, _BINS)
+        cells = (owners * _BINS + digits)[prefixes == found[owners]]
+        own = np.bincount(cells, minlength=len(queries) * _BINS).reshape(-1, _BINS)
+        counts = yield from secure_sums.counts(own, _POINTS * sites)
+        if left == _PASSES - 1:
+            totals = counts.sum(1)
+            ranks = np.ceil(totals * np.array([share for _, share in queries]))
+        below = counts.cumsum(1) - counts
+        chosen = np.maximum((below < ranks[:, None]).sum(1) - 1, 0)
+        ranks, found = ranks - below[each, chosen], found * _BINS + chosen
+    return np.where(totals > 0, _off_grid(found), 0)
+
+
+def _on_grid(values: Floats) -> Rows:
+    steps = np.rint(_STEPS * (np.log2(np.abs(values)) + _OCTAVES)).clip(1, _ZERO - 1)
+    return np.asarray(_ZERO + np.sign(values) * steps, int)
+
+
+def _off_grid(places: Rows) -> Floats:
+    magnitudes = np.exp2(np.abs(places - _ZERO) / _STEPS - _OCTAVES)
+    # Platforms differ in the last bit of a power, and all sites must get the same numbers.
+    return np.asarray(np.sign(places - _ZERO) * magnitudes.astype(np.float32), np.float64)
+
+
+def _at(ordered: Floats, shares: float | Floats) -> Floats:
+    return np.asarray(ordered[(np.asarray(shares) * len(ordered)).astype(int)])

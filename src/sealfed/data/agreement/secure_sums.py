@@ -1,0 +1,91 @@
+"""What sites can find out together by hidden sums alone. No site learns which other holds what."""
+
+import json
+import math
+from collections.abc import Collection, Generator, Iterable
+from itertools import count, islice
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from sealfed.base.arrays import Floats
+from sealfed.base.errors import DataError
+from sealfed.protection.requests import SumRequest
+
+T = TypeVar("T")
+Summing = Generator[SumRequest, tuple[Any, int], T]
+
+_BUCKETS = 256
+_WIDTHS = 2 ** np.arange(12)  # Of an item, in words of four bytes.
+_FREE_NUMBERS = 540  # So many fit in the one ciphertext that any sum costs.
+_MOST_NUMBERS = 2**22
+_EXACT_BITS = 48  # Of a float64's 53, after a plaintext server has divided and a site multiplied.
+
+
+def total(numbers: ArrayLike) -> Summing[Floats]:
+    """The sum over sites, in the same shape."""
+    own = np.asarray(numbers, np.float64)
+    if not own.size:
+        return own
+    found, _ = yield SumRequest(own.reshape(-1).tolist())
+    return np.array(found).reshape(own.shape)
+
+
+def counts(own: NDArray[Any], most: int) -> Summing[NDArray[np.int64]]:
+    """As `total`, for whole numbers whose totals are from 0 to `most`. Several share a number."""
+    bits = most.bit_length()
+    shifts = bits * np.arange(max(1, _EXACT_BITS // bits))
+    flat = np.pad(own.reshape(-1).astype(np.int64), (0, -own.size % len(shifts)))
+    packed = yield from total((flat.reshape(-1, len(shifts)) << shifts).sum(1))
+    found = (np.rint(packed).astype(np.int64)[:, None] >> shifts) % 2**bits
+    return np.asarray(found.reshape(-1)[: own.size].reshape(own.shape))
+
+
+def sketch(values: Iterable[str]) -> Floats:
+    """For `distinct`, which counts values without showing any. These must not repeat."""
+    marks = np.zeros(_BUCKETS)
+    marks[[xxhash.xxh3_64_intdigest(v.encode()) % _BUCKETS for v in islice(values, 4096)]] = 1
+    return marks
+
+
+def distinct(sketches: Floats) -> float:
+    """About how many values a sum of sketches holds. Past a thousand or so, infinity."""
+    empty = np.count_nonzero(sketches < 0.5)
+    return _BUCKETS * math.log(_BUCKETS / empty) if empty else math.inf
+
+
+def union(items: Collection[Any]) -> Summing[list[tuple[Any, int]]]:
+    """Every site's JSON values, each with the number of sites that have it, in a fixed order.
+
+    Each site adds its items' bytes into the rows of a hash table. A row that only one item fell in
+    is a multiple of that item. The others go again, in a table with another hash.
+    """
+    pending = {json.dumps(item, ensure_ascii=False, default=str).encode() for item in items}
+    longest = max(map(len, pending), default=0)
+    if longest > 4 * _WIDTHS[-1]:
+        raise DataError(f"A label has {longest:,} bytes, and the limit is {4 * _WIDTHS[-1]:,}.")
+    size, sites, *exceeded = yield from total([len(pending), 1, *(longest > 4 * _WIDTHS)])
+    width = int(_WIDTHS[np.count_nonzero(exceeded)])
+    rows, found = round(4 * size / sites), dict[bytes, int]()
+    for seed in count():
+        rows = max(rows, _FREE_NUMBERS // (2 + width), 1)
+        if rows * (2 + width) > _MOST_NUMBERS:
+            raise DataError("The sites have too many different labels and categories to agree on.")
+        table = np.zeros((rows, 2 + width))
+        for item in pending - found.keys():
+            check, row = divmod(xxhash.xxh3_64_intdigest(item, seed), 2**32)
+            table[row % rows] += [1, check, *np.frombuffer(item.ljust(4 * width), "<u4")]
+        table = np.rint((yield from total(table)))
+        clashes = 0
+        for holders, check, *words in table[table[:, 0] > 0]:
+            item = (np.array(words) / holders).astype("<u4").tobytes().rstrip()
+            if xxhash.xxh3_64_intdigest(item, seed) >> 32 == check / holders:
+                found[item] = int(holders)
+            else:
+                clashes += 1
+        if not clashes:
+            break
+        rows = 8 * clashes
+    return [(json.loads(item), found[item]) for item in sorted(found)]

@@ -1,0 +1,147 @@
+"""Sites whose examples are in files: a table, images or text, with a label."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import ConfigError, DataError
+from sealfed.base.wording import loosely
+from sealfed.config.registry import TEXT_MODELS
+from sealfed.config.settings import Config, DataConfig
+from sealfed.data import images, partition
+from sealfed.data.agreement.budget import Budget
+from sealfed.data.agreement.secure_sums import Summing
+from sealfed.data.cells import Column
+from sealfed.data.examples import Selection, SiteData
+from sealfed.data.hashed_text import HashedText
+from sealfed.data.images import Images
+from sealfed.data.readers import sources
+from sealfed.data.schema import Schema
+from sealfed.data.tables import Table
+from sealfed.data.targets import Targets
+
+# The settings that it takes to read new rows as the training rows were read.
+READING = {"columns", "rename", "label", "missing", "categories", "decimal", "encoding", "images"}
+UNSEEN_LABEL = "a label that no training row has"
+
+_CELEBA_SIZE, _SENT140_WORDS, _WORDS = 84, 25, 128
+
+
+class FileData:
+    def __init__(self, config: Config, own: str | None = None) -> None:
+        data, label = config.data, config.data.label_column
+        named = [*(data.features or ()), *(data.ignore or ()), *(data.categories or ())]
+        named += [
+            *data.levels,
+            *data.ranges,
+            *(data.text or ()),
+            *(set(data.missing) - {"*"} if isinstance(data.missing, dict) else ()),
+        ]
+        tables = partition.read(data, [label, *named])
+        sources.require(tables[0].rows, [label, *named])
+        self.pool = partition.divide(tables, config, label, own)
+        self.names, self.left_out = list(self.pool.sites), self.pool.left_out
+        table = self.pool.table
+        roles = {label, data.site, tables[0].owner, data.group, *(data.ignore or ())}
+        if clash := {label, *(data.ignore or ())}.intersection(data.features or ()):
+            raise ConfigError(
+                f'data.features names "{min(clash)}", which is the label or is ignored.'
+            )
+        self._offered = data.features or [name for name in table if name not in roles]
+        self._inputs = _inputs(table, self._offered, config)
+        self.terms: dict[str, Any] = {"the kind of input": type(self._inputs).__name__.lower()}
+        if isinstance(self._inputs, Table):
+            self.terms |= {f'the column "{loosely(name)}"': "present" for name in self._offered}
+        self._targets = Targets(table[label], data)
+        self._reading = data.model_dump(include=READING, exclude_defaults=True)
+
+    def size(self, name: str) -> int:
+        return len(self.pool.sites[name][0])
+
+    def digest(self, name: str) -> str:
+        return self.pool.digest(name, [*self._inputs.names, self._targets.name])
+
+    def disclosed(self) -> dict[str, list[str]]:
+        found = dict(self._inputs.disclosed) if isinstance(self._inputs, Table) else {}
+        found[self._targets.name] = self._targets.disclosed
+        return {name: sorted(values) for name, values in found.items() if values}
+
+    def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
+        # The labels come first, so that a site with other labels stops before it offers more.
+        site, tabular = self.pool.holder(name), isinstance(self._inputs, Table)
+        label = yield from self._targets.agree(site, budget, tabular=tabular)
+        inputs, scale = yield from self._inputs.agree(site, budget)
+        return Schema(**inputs, **label), scale
+
+    def described(self, schema: Schema) -> Schema:
+        """With what only this process knows: how its files are read, and their other columns."""
+        # Sites may spell a column's name in their own ways.
+        spelt = {loosely(name): name for name in self._offered}
+        own = {
+            n: n if n in self.pool.table else spelt.get(loosely(n), n)
+            for n in schema.features or ()
+        }
+        columns = [replace(feature, name=own[feature.name]) for feature in schema.columns]
+        features = list(own.values()) if columns else self._inputs.names
+        schema = replace(schema, columns=columns, features=features, label=self._targets.name)
+        others = dict.fromkeys(self._offered, f"the input is the {schema.kind}")
+        unused = {name: why for name, why in others.items() if name not in (schema.features or ())}
+        return replace(schema, unused=unused | schema.unused, reading=self._reading)
+
+    def examples(self, schema: Schema) -> dict[str, SiteData]:
+        inputs, (targets, known) = self._inputs.encoded(schema), self._targets.encoded(schema)
+        self._targets.check(schema, self.pool.sites)
+        if isinstance(self._inputs, Table):
+            self._inputs.check(schema, self.pool.sites)
+        self.left_out[UNSEEN_LABEL] = int(np.count_nonzero(~known))
+        return {
+            name: SiteData(
+                *(Selection(inputs, targets, torch.from_numpy(r[known[r]])) for r in parts)
+            )
+            for name, parts in self.pool.sites.items()
+        }
+
+
+def inputs_for(
+    schema: Schema, table: pd.DataFrame, config: DataConfig
+) -> Table | Images | HashedText:
+    """New rows, as inputs of the kind that a model was trained on."""
+    names = schema.features or []
+    if schema.kind == "image":
+        return Images(table[names[0]], config.images, None)
+    if schema.kind == "text":
+        return HashedText(table[names[0]], schema.shape[0], schema.vocabulary or 0)
+    return Table(table, names, config)
+
+
+def _inputs(table: pd.DataFrame, names: list[str], config: Config) -> Table | Images | HashedText:
+    data, model = config.data, config.model.name
+    if not names:
+        raise DataError("The data has no column to learn from, beside the label and the site.")
+    usual = [
+        n for n in names if n.lower() in ("text", "sentence") and not Column(table[n]).is_plain
+    ]
+    wants_text = model in TEXT_MODELS or (model is None and usual and not data.features)
+    if data.text or wants_text:
+        chosen = data.text or usual[:1] or names
+        if len(chosen) != 1:
+            raise ConfigError("This model reads one column of text. Name it in data.text.")
+        length = config.model.max_length or (_SENT140_WORDS if model == "leaf-sent140" else _WORDS)
+        return HashedText(table[chosen[0]], length, config.model.vocabulary)
+
+    def is_picture(name: str) -> bool:
+        return images.holds_images(
+            table[name], data.images, surely=name == "image" or len(names) == 1
+        )
+
+    pictures = list(filter(is_picture, names))
+    if len(pictures) > 1:
+        raise DataError(f"The columns {pictures} all hold images. Name one in data.features.")
+    if pictures:
+        size = data.image_size or ([_CELEBA_SIZE] if model == "leaf-celeba" else None)
+        return Images(table[pictures[0]], data.images, size)
+    return Table(table, names, data)

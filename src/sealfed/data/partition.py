@@ -1,0 +1,179 @@
+"""The rows that this process holds, and for each site its training and test rows among them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import xxhash
+
+from sealfed.base import seeds
+from sealfed.base.errors import ConfigError, DataError
+from sealfed.config.settings import Config, DataConfig
+from sealfed.data import hashing, splits, targets
+from sealfed.data.agreement.site_rows import SiteRows
+from sealfed.data.cells import Column, Rows
+from sealfed.data.readers import sources
+from sealfed.data.readers.sheets import Reading
+from sealfed.data.readers.sources import Table
+
+Parts = dict[str, tuple[Rows, Rows]]
+
+
+@dataclass
+class Partition:
+    table: pd.DataFrame
+    sites: Parts
+    left_out: Counter[str] = field(default_factory=Counter)
+    groups: Rows | None = None
+
+    def holder(self, site: str) -> SiteRows:
+        return SiteRows(site, self.sites[site][0], self.groups)
+
+    def digest(self, site: str, columns: Iterable[str]) -> str:
+        train, test = self.sites[site]
+        rows = np.concatenate([train, test])
+        content = xxhash.xxh3_128(b"%d" % len(train))
+        for name in sorted(columns):
+            content.update(hashing.of_column(self.table[name].iloc[rows]))
+        return content.hexdigest()
+
+
+def read(config: DataConfig, expected: Iterable[str], *, as_text: bool = False) -> list[Table]:
+    """The table at data.path, and that at data.test if there is one."""
+    if config.path is None:
+        raise ConfigError("data.path is missing. Name a file, a folder or a glob.")
+    names = [*expected, *filter(None, [config.site, config.group])]
+    tables = [sources.read(config.path, Reading(config, names, as_text))]
+    if config.test:
+        reading = Reading(config, [*names, *tables[0].rows], as_text)
+        tables.append(sources.read(config.test, reading, "test"))
+    return tables
+
+
+def divide(
+    tables: list[Table], study: Config, label: str | None, own: str | None = None
+) -> Partition:
+    """Only the rows that some site will use are kept. A deployed site, `own`, has them all."""
+    config, seed = study.data, study.seed
+    # Differential privacy needs a split in which adding one row moves no other.
+    by_content = config.split_by == "content" if config.split_by else study.privacy.on
+    left_out = sum((table.left_out for table in tables), Counter[str]())
+    owner = None if config.split else config.site or tables[0].owner
+    train, *given = (_labelled(table.rows, config, label, left_out) for table in tables)
+    if own:
+        train, *given = (_own_rows(table, owner, own, left_out) for table in (train, *given))
+        owner = None
+    sources.require(train, list(filter(None, [owner, config.group])))
+    names = hashing.of_rows(train) if by_content else None
+    groups, group_names = _groups(train, config, names)
+    held = (
+        splits.draws(group_names, "group", seed)[groups] < config.test_share
+        if group_names
+        else None
+    )
+    if own:
+        owned = {own: np.arange(len(train))}
+    elif config.split:
+        strata = targets.Targets(train[label], config).strata if label else np.zeros_like(groups)
+        draws = splits.draws(group_names, "split", seed) if by_content else None
+        owned = splits.at_random(strata, groups, config, seed, draws)
+    else:
+        owned = _by_owner(train, owner, config, left_out)
+
+    sites: Parts = {}
+    for name, rows in owned.items():
+        share = 0 if given or held is not None else config.test_share
+        rows, test = splits.hold_out(rows, share, seeds.derive(seed, "test", name))
+        if held is not None and not given:
+            rows, test = rows[~held[rows]], rows[held[rows]]
+        if not len(rows):
+            raise DataError(f'Every row of site "{name}" is held out. Lower data.test_share.')
+        sites[name] = rows, test
+    table = train
+    for test_table in given:
+        sources.require(
+            test_table, [name for name in train if name not in (config.site, owner, config.group)]
+        )
+        table = pd.concat([train, test_table[train.columns.intersection(test_table.columns)]])
+        for name, rows in _dealt(test_table, owner, config, list(sites), left_out).items():
+            sites[name] = sites[name][0], len(train) + rows
+
+    kept = np.sort(np.concatenate([part for parts in sites.values() for part in parts]))
+    sites = {name: (kept.searchsorted(a), kept.searchsorted(b)) for name, (a, b) in sites.items()}
+    table = table if len(kept) == len(table) else table.iloc[kept]
+    return Partition(
+        table, sites, left_out, groups[kept[kept < len(train)]] if config.group else None
+    )
+
+
+def _labelled(
+    table: pd.DataFrame, config: DataConfig, label: str | None, left_out: Counter[str]
+) -> pd.DataFrame:
+    if label is None:
+        return table
+    sources.require(table, [label])
+    labels = targets.merged(table[label], config)
+    if labels.isna().all():
+        raise DataError(f'{table.index[0][0]} has no value in the label "{label}".')
+    left_out["no label"] += int(labels.isna().sum())
+    table = table.assign(**{label: labels})
+    return table[labels.notna()] if labels.hasnans else table
+
+
+def _own_rows(
+    table: pd.DataFrame, owner: str | None, own: str, left_out: Counter[str]
+) -> pd.DataFrame:
+    """A pooled file can stand in for a site's own, if its site column has that site's name."""
+    if owner not in table or not (mine := splits.names_in(table[owner]) == own).any():
+        return table
+    left_out["of another site"] += int((~mine).sum())
+    return table[mine]
+
+
+def _groups(
+    table: pd.DataFrame, config: DataConfig, row_names: list[str] | None
+) -> tuple[Rows, list[str]]:
+    """Each row's group, and the groups' names if they have any. A row without one is its own."""
+    if not config.group:
+        return np.arange(len(table)), row_names or []
+    column = Column.of(table, config.group, config)
+    keys = np.append(column.keys, "")[column.codes]
+    rows = row_names or range(len(table))
+    own = [key or f"\0{row}" for row, key in zip(rows, keys, strict=True)]
+    codes, names = pd.factorize(np.array(own, object))
+    return codes, list(names)
+
+
+def _by_owner(
+    table: pd.DataFrame, owner: str | None, config: DataConfig, left_out: Counter[str]
+) -> dict[str, Rows]:
+    names = splits.names_in(table[owner]) if owner else splits.file_names(table)
+    if (count := names.nunique()) < (config.sites or 2):
+        where = f'Column "{owner}" names' if owner else "One site per file makes"
+        raise DataError(
+            f"{where} {count} site(s), and {config.sites or 'at least 2'} are needed. Name "
+            'the owner\'s column in data.site, lower data.sites, or set data.split = "iid".'
+        )
+    named = np.flatnonzero(names.notna())
+    owned = {k: named[rows] for k, rows in splits.by_name(names.iloc[named], config.sites).items()}
+    left_out["no site"] += len(table) - len(named)
+    left_out["not of the largest sites"] += len(named) - sum(map(len, owned.values()))
+    return owned
+
+
+def _dealt(
+    test: pd.DataFrame,
+    owner: str | None,
+    config: DataConfig,
+    sites: list[str],
+    left_out: Counter[str],
+) -> dict[str, Rows]:
+    """A given test set goes to the sites that it names. If it names none, all get a share."""
+    if len(sites) > 1 and not config.split and (owner is None or owner in test):
+        names = splits.names_in(test[owner]) if owner else splits.file_names(test)
+        if len(known := np.flatnonzero(names.isin(sites))):
+            left_out["a test row of no site"] += len(test) - len(known)
+            return {name: known[rows] for name, rows in splits.by_name(names.iloc[known]).items()}
+    return {name: np.arange(start, len(test), len(sites)) for start, name in enumerate(sites)}

@@ -1,0 +1,221 @@
+"""From data.path to one table. Its index says where each row came from, for error messages."""
+
+import glob
+import io
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sealfed.base.errors import DataError
+from sealfed.base.wording import listed, loosely, suggestion
+from sealfed.config.registry import DIGITS
+from sealfed.data.readers import compressed, layouts, sheets, statistical
+from sealfed.data.readers.sheets import Reading
+
+log = logging.getLogger(__name__)
+
+LARGEST_FILE = 2**31  # Bytes, unpacked, of any kind but Parquet.
+
+_EXCEL = (".xlsx", ".xlsm", ".xls", ".ods")
+# In a folder, the first of these groups that is present is the data, and the rest are notes.
+_SUFFIXES = (
+    (".parquet", ".csv", ".tsv", ".jsonl", *_EXCEL, *statistical.READERS),
+    (".data", ".json"),
+    (".txt",),
+)
+
+
+@dataclass
+class Table:
+    rows: pd.DataFrame
+    owner: str | None = None  # The column that the layout itself has for sites.
+    left_out: Counter[str] = field(default_factory=Counter)
+
+
+def read(path: str, reading: Reading, split: str = "train") -> Table:
+    left_out, rename = Counter[str](), reading.config.rename
+    reading = replace(reading, expected=[*reading.expected, *rename])
+    if path == DIGITS:
+        tables = {path: _digits()}
+    elif path.startswith("hf://"):
+        tables = {path: _hub(path, split)}
+    else:
+        tables = {str(file): _file(file, reading, left_out) for file in files(path)}
+    owner = next(iter(tables.values())).attrs.get(layouts.OWNER)
+    tables = {source: _renamed(table, rename, source) for source, table in tables.items()}
+    return Table(joined(tables, reading.expected), owner, +left_out)
+
+
+def joined(tables: Mapping[str, pd.DataFrame], expected: Iterable[str] = ()) -> pd.DataFrame:
+    """Columns get the spelling that is expected, or else the first source's."""
+    first = next(iter(tables))
+    names = [*expected, *tables[first].columns]
+    alike = {source: _respelt(table, names) for source, table in tables.items()}
+    for source, table in alike.items():
+        if odd := set(table.columns) ^ set(alike[first].columns):
+            raise DataError(f"{first} and {source} differ in the columns {listed(sorted(odd))}.")
+        if table.empty:
+            raise DataError(f"{source} has no rows.")
+    # pandas would make 1.0 of a file's 1 beside another's gaps, and of its True beside a 0.
+    if any(not table.dtypes.equals(alike[first].dtypes[table.columns]) for table in alike.values()):
+        alike = {source: table.astype(object) for source, table in alike.items()}
+    return pd.concat(alike, names=["source", "row"])
+
+
+def require(table: pd.DataFrame, columns: Collection[str]) -> None:
+    for column in columns:
+        if column not in table:
+            numbers = pd.to_numeric(table.columns.to_series(), errors="coerce").notna().any()
+            raise DataError(
+                f'{table.index[0][0]} has no column "{column}".{suggestion(column, table.columns)} '
+                f"Its columns are {listed(table.columns)}."
+                + " If it has no header, give the names in data.columns."
+                * bool(numbers)
+            )
+
+
+def from_python(rows: Any) -> pd.DataFrame:
+    if hasattr(rows, "to_pandas"):
+        rows = rows.to_pandas()
+    return _numbered(
+        rows.copy() if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, dtype=object)
+    )
+
+
+def _renamed(table: pd.DataFrame, names: dict[str, str], source: str) -> pd.DataFrame:
+    table = _respelt(table, list(names)).rename(columns=names)
+    for name in table.columns[table.columns.duplicated()]:
+        raise DataError(f'{source} has two columns named "{name}". Check data.rename.')
+    return table
+
+
+def _respelt(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    wanted, exact = {loosely(name): name for name in reversed(names)}, set(table.columns)
+    counts = Counter(map(loosely, exact))
+    return table.rename(
+        columns=lambda name: wanted.get(key, name) if counts[key := loosely(name)] == 1 else name
+    )
+
+
+def stem(path: str | Path) -> str:
+    """A file's name without its suffixes: "north" for north.csv and for north.csv.gz."""
+    return compressed.plain_name(Path(path)).stem
+
+
+def files(path: str) -> list[Path]:
+    """A folder stands for the tables in it, or else for its images."""
+    place = Path(path)
+    if place.is_file():
+        return [place]
+    if (place / layouts.CELEBA).is_file():
+        return [place / layouts.CELEBA]
+    pattern = f"{glob.escape(path)}/*" if place.is_dir() else path
+    found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    # Excel keeps a lock file beside an open workbook.
+    files = [file for file in found if not file.name.startswith("~$") and file.is_file()]
+    for group in _SUFFIXES:
+        if chosen := [file for file in files if _suffix(file) in group]:
+            notes = place.is_dir() and group != _SUFFIXES[0] and layouts.image_files(place)
+            return [place] if notes else _without_copies(chosen)
+    if place.is_dir() or files:
+        return [place] if place.is_dir() else files
+    problem = "matches no file" if "*" in path else "does not exist"
+    raise DataError(f"The path is {path}, which {problem}.")
+
+
+def _suffix(path: Path) -> str:
+    return compressed.plain_name(path).suffix.lower()
+
+
+def _without_copies(files: list[Path]) -> list[Path]:
+    """A table often lies beside the archive or the Stata file that it came from."""
+
+    def remoteness(file: Path) -> int:
+        return compressed.is_compressed(file) + 2 * (_suffix(file) in statistical.READERS)
+
+    nearest: dict[Path, Path] = {}
+    for file in sorted(files, key=remoteness):
+        nearest.setdefault(file.parent / stem(file), file)
+    kept = []
+    for file in files:
+        if remoteness(other := nearest[file.parent / stem(file)]) < remoteness(file):
+            log.warning("%s is taken for a copy of %s, and is not read.", file, other.name)
+        else:
+            kept.append(file)
+    return kept
+
+
+def _file(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
+    config, suffix = reading.config, path.suffix.lower()
+    try:
+        if path.is_dir():
+            if not (images := layouts.image_files(path)):
+                raise ValueError("it holds no table and no image")
+            return layouts.image_folder(path, images, config)
+        if suffix == ".parquet":
+            return _parquet(path, reading)
+        if suffix in layouts.IMAGES:
+            return layouts.image_folder(path.parent, [(path.name,)], config)
+        suffix, content = compressed.unpacked(path, LARGEST_FILE)
+        if path.name == layouts.CELEBA:
+            return layouts.celeba(path)
+        if suffix == ".parquet":
+            return _parquet(io.BytesIO(content), reading)
+        if suffix in statistical.READERS:
+            return _numbered(statistical.read(content, suffix, config.encoding, LARGEST_FILE))
+        if suffix in _EXCEL:
+            return sheets.excel(content, reading, left_out)
+        prose = suffix == ".txt" and reading.as_text and not (config.columns or config.label)
+        if suffix not in (".json", ".jsonl") and not prose:
+            return sheets.delimited(content, suffix, reading, left_out)
+        text = sheets.decoded(content, config.encoding)
+        del content
+        if suffix == ".json":
+            return layouts.json_file(text, stem(path), config)
+        return layouts.paragraphs(text) if prose else layouts.json_lines(text)
+    except UnicodeError:
+        raise DataError(
+            f"{path} is not text in {config.encoding}. Save it as UTF-8, or name its encoding in "
+            'data.encoding, such as "cp1252" or "utf-16".'
+        ) from None
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.") from None
+
+
+def _parquet(source: Path | io.BytesIO, reading: Reading) -> pd.DataFrame:
+    table = pd.read_parquet(source)
+    # An index that pandas saved is no feature, but it may be the label or the site.
+    named = [name for name in table.index.names if name in reading.expected]
+    return _numbered(table.reset_index(named))
+
+
+def _hub(path: str, split: str) -> pd.DataFrame:
+    """hf://owner/name, and optionally :subset and then @split."""
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    place, _, chosen = path.removeprefix("hf://").partition("@")
+    name, _, subset = place.partition(":")
+    try:
+        dataset = datasets.load_dataset(name, subset or None, split=chosen or split)
+    except Exception as error:
+        raise DataError(f"{path} cannot be loaded: {error}") from error
+    return _numbered(dataset.to_pandas())
+
+
+def _digits() -> pd.DataFrame:
+    from sklearn.datasets import load_digits
+
+    return _numbered(load_digits(as_frame=True).frame.rename(columns={"target": "label"}))
+
+
+def _numbered(table: pd.DataFrame) -> pd.DataFrame:
+    """The columns that hold data. pandas leaves its row numbers behind in ones of these names."""
+    table.index = pd.RangeIndex(1, 1 + len(table))
+    table.columns = pd.Index(map(str, table.columns), dtype=str)
+    return table.loc[:, ~table.columns.str.fullmatch(r"__index_level_\d+__")]

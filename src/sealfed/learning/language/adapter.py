@@ -1,0 +1,115 @@
+"""One live PEFT adapter that takes on any rank, so that all sites share one frozen base model."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners import lora
+from torch import nn
+
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import ConfigError
+from sealfed.base.lowrank import A, B
+from sealfed.config.settings import MethodConfig
+from sealfed.learning.language import lora_state
+from sealfed.learning.language.attach import WEIGHTS_FILE
+from sealfed.learning.weights import Snapshot, Weights
+
+_PREFIX, _ACTIVE = "base_model.model.", "default"
+_MOST_COPIED = 2**26  # Frozen values, in a snapshot.
+
+
+class Adapter(Weights):
+    """Reads and loads the form that `parts` describes. What trains is float32 on any base."""
+
+    file = WEIGHTS_FILE
+
+    def __init__(self, model: Any, settings: MethodConfig, new_base: Callable[[], Any]) -> None:
+        self.model, self._settings, self._new_base = model, settings, new_base
+        self._peft_config = model.peft_config[_ACTIVE]
+        self.network = model.get_base_model()
+        modules = self.network.named_modules()
+        self.layers = {name: each for name, each in modules if isinstance(each, lora.LoraLayer)}
+        for name, layer in self.layers.items():
+            if not isinstance(layer, lora.Linear) or layer.lora_variant:
+                raise ConfigError(f'The adapter on "{name}" is not plain LoRA on a linear layer.')
+        self.parameters = self._trainable()
+        for parameter in self.parameters.values():
+            parameter.data = parameter.data.float()
+        self.aliases, self.buffers = {name: [name] for name in self.parameters}, []
+
+    def read(self, loaded: Tensors | None = None) -> Tensors:
+        state = {name: live.detach().to("cpu", copy=True) for name, live in self.parameters.items()}
+        for name, layer in self.layers.items():
+            state[name + B] *= layer.scaling[_ACTIVE]
+        return state
+
+    def load(self, state: Tensors) -> None:
+        scale, _ = self._scale(lora_state.rank(state))
+        for name, layer in self.layers.items():
+            layer.scaling[_ACTIVE] = scale
+            for module, values in (
+                (layer.lora_A, state[name + A]),
+                (layer.lora_B, state[name + B]),
+            ):
+                factor = module[_ACTIVE]
+                factor.weight = nn.Parameter(values.to(factor.weight, copy=True))
+            layer.lora_B[_ACTIVE].weight.data /= scale
+        self.parameters = self._trainable()
+        for name, live in lora_state.head(dict(self.parameters)).items():
+            live.detach().copy_(state[name])
+
+    def snapshot(self) -> Snapshot:
+        """A second copy of a large base may not fit, and it runs only transformers' own code."""
+        frozen = [each for each in self.model.parameters() if not each.requires_grad]
+        is_large = sum(each.numel() for each in frozen) > _MOST_COPIED
+        return Snapshot(self.model, uncopied=frozen if is_large else ())
+
+    def gradients(self) -> Tensors:
+        found = super().gradients()
+        scales = {name + B: layer.scaling[_ACTIVE] for name, layer in self.layers.items()}
+        return found | {name: found[name] / scale for name, scale in scales.items()}
+
+    def export(self, state: Tensors) -> Tensors:
+        """PEFT's state dict. A layer too narrow for the rank is filled up with zeros."""
+        rank, stored = lora_state.rank(state), dict(state)
+        for name in self.layers:
+            a, b = state[name + A], state[name + B] / self._scale(rank)[0]
+            stored[name + A] = nn.functional.pad(a, (0, 0, 0, rank - len(a)))
+            stored[name + B] = nn.functional.pad(b, (0, rank - len(a)))
+        return {_PREFIX + name: stored[name].clone().contiguous() for name in self.aliases}
+
+    def module(self, state: Tensors) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):
+            model: nn.Module = peft.get_peft_model(self._new_base(), self._config_of(state))
+        peft.set_peft_model_state_dict(model, self.export(state))
+        return model
+
+    def save(self, state: Tensors, place: Path) -> None:
+        super().save(state, place)
+        config = self._config_of(state)
+        config.inference_mode = True
+        config.save_pretrained(place)
+
+    def _scale(self, rank: int) -> tuple[float, float]:
+        """The scale, and the alpha that gives it."""
+        divisor = rank**0.5 if self._settings.rslora else rank
+        alpha = self._settings.alpha or 2 * divisor
+        return alpha / divisor, int(alpha) if alpha % 1 == 0 else alpha
+
+    def _config_of(self, state: Tensors) -> Any:
+        config = copy.deepcopy(self._peft_config)
+        config.r = lora_state.rank(state)
+        config.lora_alpha, config.use_rslora = self._scale(config.r)[1], self._settings.rslora
+        config.rank_pattern, config.alpha_pattern = {}, {}
+        return config
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return {
+            name.replace(".modules_to_save", "").replace(f".{_ACTIVE}.", "."): parameter
+            for name, parameter in self.network.named_parameters()
+            if parameter.requires_grad
+        }

@@ -1,0 +1,97 @@
+"""Putting a PEFT adapter on a base model: a new one, or one that was saved."""
+
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import peft
+import safetensors.torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from sealfed.base.errors import ConfigError
+from sealfed.base.wording import suggestion
+from sealfed.learning.language.pretrained import loading
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+_QUERY_AND_VALUE = ("q_proj", "v_proj", "q_lin", "v_lin", "query", "value")
+# These leave the base model's weights as they were.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_NOT_PLAIN = (
+    "use_dora",
+    "lora_bias",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+)
+
+
+def new(model: Any, head: list[str], targets: list[str] | None) -> Any:
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and not _matches(name, head)
+    }
+    endings = sorted({name.rpartition(".")[2] for name in linear})
+    inside = set(model.base_model.modules())
+    every = sorted({name.rpartition(".")[2] for name in linear if linear[name] in inside})
+    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(
+        model.config.model_type, _QUERY_AND_VALUE
+    )
+    targets = [name for t in targets or () for name in (every if t == "all-linear" else [t])]
+    targets = targets or [name for name in every if name in usual] or every
+    for target in targets:
+        if not any(_matches(name, [target]) for name in linear):
+            raise ConfigError(
+                f'model.targets names "{target}", which is no linear layer of the model.'
+                f"{suggestion(target, endings)} It has {', '.join(endings)}."
+            )
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS" if head else "CAUSAL_LM",
+        target_modules=targets,
+        modules_to_save=head or None,
+        fan_in_fan_out=any(isinstance(linear[n], Conv1D) for n in linear if _matches(n, targets)),
+    )
+    with loading("model.targets", ", ".join(targets)):
+        return peft.get_peft_model(model, config)
+
+
+def saved(model: Any, head: list[str], name: str) -> Any:
+    """PEFT would load a pickle, or leave out the tensors that do not fit with only a warning."""
+    with loading("model.adapter", name):
+        file = Path(name, WEIGHTS_FILE)
+        if not Path(name).is_absolute() and not Path(name).is_dir():
+            file = Path(huggingface_hub.hf_hub_download(name, WEIGHTS_FILE))
+        stored = safetensors.torch.load_file(file)
+        config = peft.PeftConfig.from_pretrained(name)
+        _require_plain(config, name)
+        if (config.task_type == "SEQ_CLS") != bool(head):
+            raise ValueError(f"it is for the task {config.task_type}, and the data is for another.")
+        config.inference_mode, config.base_model_name_or_path = False, None
+        config.init_lora_weights = True
+        adapted = peft.get_peft_model(model, config)
+        expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        shapes = [{key: t.shape for key, t in state.items()} for state in (stored, expected)]
+        if odd := shapes[0].items() ^ shapes[1].items():
+            raise ValueError(f'its tensors do not fit the model, starting with "{min(odd)[0]}".')
+        peft.set_peft_model_state_dict(adapted, stored)
+    return adapted
+
+
+def _require_plain(config: Any, name: str) -> None:
+    if config.peft_type != "LORA":
+        odd = ["peft_type"]
+    else:
+        odd = [option for option in _NOT_PLAIN if getattr(config, option)]
+        odd += ["bias"] * (config.bias != "none")
+        odd += ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_STARTS)
+    if odd:
+        raise ConfigError(
+            f"The adapter {name} has {odd[0]} = {getattr(config, odd[0])}, so it is not plain LoRA "
+            "and has no mean. Merge it into the model, and name the result in model.name."
+        )
+
+
+def _matches(name: str, endings: list[str]) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)

@@ -1,0 +1,45 @@
+"""Training, scoring and running a sequence classifier."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from sealfed.learning import metrics
+from sealfed.learning.language.passages import Passages, model_inputs
+from sealfed.learning.language.tuner import Tuner
+from sealfed.learning.training import Scores, Sums
+
+
+class Classifier(Tuner):
+    def losses(self, examples: Passages, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        for part in self.micro_batches(examples, rows):
+            yield self.class_loss(*self._forward(examples, part)) / len(rows)
+
+    @torch.no_grad()
+    def logits(self, examples: Passages, rows: torch.Tensor) -> torch.Tensor:
+        self.model.eval()
+        logits = torch.empty(len(examples), self.network.config.num_labels)
+        for part in self.micro_batches(examples, rows):
+            logits[part] = self._forward(examples, part)[0].cpu()
+        return logits[rows]
+
+    def _forward(self, examples: Passages, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        tokens, labels = examples.batch(rows)
+        inputs = model_inputs(tokens, self.base.pad)
+        if "token_type_ids" in self.base.tokenizer.model_input_names:
+            seconds = torch.tensor([[row.second] for row in examples.at(rows)])
+            inputs["token_type_ids"] = (torch.arange(tokens.shape[1]) >= seconds).long()
+        with self.precision():
+            outputs = self.network(**{name: t.to(self.device) for name, t in inputs.items()})
+        return outputs.logits.float(), labels[:, 0].to(self.device)
+
+    def _sums(self, examples: Passages, rows: torch.Tensor, final: bool) -> Sums:
+        logits = self.logits(examples, rows)
+        labels = torch.tensor([row.targets[0] for row in examples.at(rows)], dtype=torch.int64)
+        loss = float(nn.functional.cross_entropy(logits, labels, reduction="sum"))
+        return {"count": len(rows), "loss": loss} | metrics.class_sums(logits, labels, final)
+
+    def _scores(self, sums: Mapping[str, Any], loss: float | None) -> Scores:
+        return metrics.class_scores(sums)

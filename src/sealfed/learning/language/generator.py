@@ -1,0 +1,80 @@
+"""Training, scoring and running a causal model."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from sealfed.learning.language import logits, passages
+from sealfed.learning.language.passages import NONE, Passages
+from sealfed.learning.language.tuner import SCORING_ROWS, SCORING_TOKENS, Tuner
+from sealfed.learning.training import Scores, Sums
+
+_LARGEST_LOSS = 700  # Beyond this, no float holds the perplexity.
+
+
+class TextGenerator(Tuner):
+    def losses(self, examples: Passages, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Each token counts alike, however the batch is divided."""
+        count = _scored_tokens(examples, rows)
+        for part in self.micro_batches(examples, rows):
+            tokens, targets = (tensor.to(self.device) for tensor in examples.batch(part))
+            wanted = targets != NONE
+            found = self.logits(tokens, wanted)
+            yield nn.functional.cross_entropy(found, targets[wanted], reduction="sum") / count
+
+    def logits(self, tokens: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        with self.precision():
+            return logits.at(self.network, tokens, wanted, self.base.pad)
+
+    @torch.no_grad()
+    def write(self, prompts: Sequence[Any]) -> list[str]:
+        """The most likely continuation of each, token by token."""
+        self.model.eval()
+        tokenizer, context = self.base.tokenizer, self.base.context
+        new = min(self._eval.max_new_tokens, context // 2)
+        rows = [np.array(passages.shortened(prompt, context - new), np.int32) for prompt in prompts]
+        ends = np.append(self.network.generation_config.eos_token_id, tokenizer.eos_token_id)
+        stops = sorted({int(token) for token in ends if token is not None})
+        texts = [""] * len(rows)
+        size = self._config.micro_batch_size or SCORING_ROWS
+        for group in passages.groups(list(map(len, rows)), size, 2 * SCORING_TOKENS):
+            tokens = passages.padded([rows[row] for row in group], "left").to(self.device)
+            with self.precision():
+                written = self.network.generate(
+                    **passages.model_inputs(tokens, self.base.pad),
+                    max_new_tokens=new,
+                    do_sample=False,
+                    use_cache=True,
+                    eos_token_id=stops or None,
+                    pad_token_id=self.base.pad,
+                )
+            for row, answer in zip(group, written[:, tokens.shape[1] :].tolist(), strict=True):
+                end = next((at for at, token in enumerate(answer) if token in stops), None)
+                texts[row] = tokenizer.decode(answer[:end], skip_special_tokens=True).strip()
+        return texts
+
+    def _sums(self, examples: Passages, rows: torch.Tensor, final: bool) -> Sums:
+        count = _scored_tokens(examples, rows)
+        loss = count * sum(map(float, self.losses(examples, rows)))
+        asked = [row for row in examples.at(rows[: self._eval.answers * final]) if row.answers]
+        overlap = 0.0
+        if asked:
+            from sealfed.learning.language.rouge import rouge_l  # NLTK is slow to import.
+
+            written = self.write([row.tokens[: row.prompt] for row in asked])
+            overlap = sum(map(rouge_l, (row.answers for row in asked), written))
+        return {"count": count, "loss": loss, "answers": len(asked), "overlap": overlap}
+
+    def _scores(self, sums: Mapping[str, float], loss: float | None) -> Scores:
+        return {
+            "perplexity": None if loss is None or loss > _LARGEST_LOSS else math.exp(loss),
+            "rouge_l": sums["overlap"] / sums["answers"] if sums["answers"] else None,
+        }
+
+
+def _scored_tokens(examples: Passages, rows: torch.Tensor) -> int:
+    return sum(int((row.targets != NONE).sum()) for row in examples.at(rows))

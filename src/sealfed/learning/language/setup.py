@@ -1,0 +1,131 @@
+"""From a config to the data, the adapted model and the ranks of a language study."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+from sealfed.base import lowrank, seeds
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import ConfigError
+from sealfed.base.wording import suggestion
+from sealfed.config.compatibility import Terms, digest
+from sealfed.config.settings import Config
+from sealfed.data.schema import Schema
+from sealfed.learning import training
+from sealfed.learning.language import attach, lora_state
+from sealfed.learning.language.adapter import Adapter
+from sealfed.learning.language.classifier import Classifier
+from sealfed.learning.language.corpus import Corpus
+from sealfed.learning.language.generator import TextGenerator
+from sealfed.learning.language.mmlu import Mmlu
+from sealfed.learning.language.pretrained import Base
+from sealfed.learning.task import Setup, SiteIdentity
+
+DEFAULT_RANK = 8
+
+# Tokenisers with one vocabulary can still differ in case, accents, spaces, digits and merges.
+_PROBE = " The Patient's naïve  café bill:\t1234.56 €\r\n\nunremarkable ﬁndings, 病院 🙂 "
+
+
+def prepare(
+    config: Config, given: Mapping[str, Any] | None, identity: SiteIdentity | None
+) -> tuple[Corpus, Callable[[Schema], Setup]]:
+    corpus = Corpus(config, given, identity.name if identity else None)
+    settings = config.method
+    ranks = by_site("rank", settings.ranks or [DEFAULT_RANK], corpus.names, identity)
+    budgets = by_site(
+        "budget", settings.budgets or [settings.hidden_columns], corpus.names, identity
+    )
+    if config.eval.mmlu and corpus.form.label:
+        raise ConfigError("eval.mmlu is for models that write, and this one is a classifier.")
+    mmlu = Mmlu(config.eval.mmlu, config.eval.shots) if config.eval.mmlu else None
+    if identity:
+        corpus.terms |= _tokenizer_terms(corpus.base.tokenizer)
+    return corpus, partial(_equip, config, corpus, ranks, budgets, mmlu)
+
+
+def _tokenizer_terms(tokenizer: Any) -> Terms:
+    """By what a tokeniser does, since its files differ between releases of transformers."""
+    vocabulary, ends = tokenizer.get_vocab(), [tokenizer.bos_token_id, tokenizer.eos_token_id]
+    probe = tokenizer(_PROBE, verbose=False).input_ids
+    return {
+        "tokenizer.vocabulary": f"{len(vocabulary)} tokens, of digest {digest(vocabulary)}",
+        "tokenizer.bos_and_eos": ends,
+        "tokenizer.splitting": f"a sample in {len(probe)} tokens, of digest {digest(probe)}",
+        "tokenizer.chat_template": tokenizer.chat_template or "none",
+    }
+
+
+def _equip(
+    config: Config,
+    corpus: Corpus,
+    ranks: dict[str, int],
+    budgets: dict[str, int],
+    mmlu: Mmlu | None,
+    schema: Schema,
+) -> Setup:
+    tuner, ranks = first_adapter(config, corpus.base, schema, ranks)
+    public_evaluation = (
+        partial(mmlu.score, tuner, corpus.encoder)
+        if mmlu and isinstance(tuner, TextGenerator)
+        else None
+    )
+    return Setup(config, tuner, ranks, budgets, public_evaluation)
+
+
+def first_adapter(
+    config: Config, base: Base, schema: Schema, ranks: dict[str, int]
+) -> tuple[TextGenerator | Classifier, dict[str, int]]:
+    """A tuner that holds the global adapter which a run starts from, and each site's rank."""
+    tuner = load_tuner(config, base, schema)
+    start = tuner.adapter.read()
+    # A saved adapter keeps its whole rank, even if no site trains at it.
+    saved = lora_state.rank(start) if config.model.adapter else 0
+    if saved and not config.method.ranks:
+        ranks = dict.fromkeys(ranks, saved)
+    tuner.adapter.load(_as_svd(start, max(saved, *ranks.values()), config.seed))
+    return tuner, ranks
+
+
+def load_tuner(config: Config, base: Base, schema: Schema) -> TextGenerator | Classifier:
+    network, head = base.load(schema.labels)
+    if not config.model.adapter:
+        model = attach.new(network, head, config.model.targets)
+    elif config.model.targets:
+        raise ConfigError("model.adapter brings its own targets. Remove model.targets.")
+    else:
+        model = attach.saved(network, head, config.model.adapter)
+    model.to(training.device(config.train.device))
+    adapter = Adapter(model, config.method, lambda: base.load(schema.labels)[0])
+    return (Classifier if schema.labels else TextGenerator)(adapter, base, config, schema)
+
+
+def by_site(
+    noun: str,
+    setting: list[int] | dict[str, int],
+    names: Collection[str],
+    identity: SiteIdentity | None,
+) -> dict[str, int]:
+    key = f"method.{noun}s"
+    if identity:
+        # A table may name sites that were added after this one's kit was made.
+        names = [identity.name, *setting] if isinstance(setting, dict) else identity.everyone
+    if isinstance(setting, list):
+        if len(setting) > len(names):
+            raise ConfigError(f"{key} has {len(setting)} {noun}s for {len(names)} sites.")
+        return dict(zip(sorted(names), cycle(setting)))
+    for name in sorted(setting.keys() - set(names)):
+        raise ConfigError(f'{key} names "{name}", which is no site.{suggestion(name, names)}')
+    for name in sorted(set(names) - setting.keys()):
+        raise ConfigError(f'{key} has no {noun} for the site "{name}".')
+    return dict(sorted(setting.items()))
+
+
+def _as_svd(state: Tensors, rank: int, seed: int) -> Tensors:
+    return state | lora_state.tensors(
+        {
+            name: lowrank.truncated(factors, rank, seeds.derive(seed, "start", name))
+            for name, factors in lora_state.matrices(state).items()
+        }
+    )

@@ -1,0 +1,41 @@
+"""What training a writer and training a classifier have in common."""
+
+from collections.abc import Iterator
+
+import torch
+
+from sealfed.base.arrays import Tensors
+from sealfed.config.settings import Config
+from sealfed.data.examples import Examples
+from sealfed.data.schema import Schema
+from sealfed.learning.language import calibration, passages
+from sealfed.learning.language.adapter import Adapter
+from sealfed.learning.language.passages import Passages
+from sealfed.learning.language.pretrained import Base
+from sealfed.learning.training import Trainer
+
+SCORING_ROWS, SCORING_TOKENS = 32, 2048
+
+
+class Tuner(Trainer):
+    def __init__(self, adapter: Adapter, base: Base, config: Config, schema: Schema) -> None:
+        super().__init__(adapter, config.train, schema)
+        self.adapter, self.base, self._eval = adapter, base, config.eval
+        self.network = adapter.network
+        if config.train.gradient_checkpointing:
+            self.network.activation_checkpointing_enable({"use_reentrant": False})
+
+    def observe(self, state: Tensors, examples: Examples, rows: int) -> calibration.Seen:
+        return calibration.observe(self, state, examples, rows)
+
+    def precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.base.dtype == torch.bfloat16)
+
+    def micro_batches(self, examples: Passages, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        lengths = [len(row.tokens) for row in examples.at(rows)]
+        # A CPU gains little from a larger batch, and pays in full for its padding.
+        evenness = 0.7 if self.device.type == "cpu" else 0.0
+        size, training = self._config.micro_batch_size, self.model.training
+        limits = (len(rows), torch.inf) if training else (SCORING_ROWS, SCORING_TOKENS)
+        for group in passages.groups(lengths, size or limits[0], limits[1], evenness):
+            yield rows[group]

@@ -1,0 +1,208 @@
+"""Local training. One trainer, and so one live model, serves all simulated sites."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import ConfigError
+from sealfed.base.wording import listed, loosely
+from sealfed.config.settings import TrainConfig
+from sealfed.data.examples import Examples
+from sealfed.data.schema import Schema
+from sealfed.learning import optimizers
+from sealfed.learning.weights import Weights
+
+Sums = dict[str, Any]
+"""Numbers or arrays, summed over test examples, which add up across sites.
+
+Each has a "loss" and its "count".
+"""
+
+Scores = dict[str, float | None]
+
+
+Parameters = Mapping[str, nn.Parameter]
+Gradients = Callable[["Trainer", Examples, Parameters, int], AbstractContextManager[Iterator[None]]]
+"""Gives a number of steps, each of which leaves a batch's gradient in the parameters."""
+
+
+@contextmanager
+def _exact(
+    trainer: "Trainer", examples: Examples, parameters: Parameters, steps: int
+) -> Iterator[Iterator[None]]:
+    yield map(partial(trainer.backward, examples), islice(trainer.batches(examples), steps))
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    """How to train once: on the loss + pull / 2 * |weights - anchor|² + penalty(parameters)."""
+
+    epochs: int | None = None
+    lr: float | None = None
+    anchor: Tensors | None = None
+    pull: float = 0.0
+    penalty: Callable[[Parameters], torch.Tensor] | None = None
+    frozen: Collection[str] = ()
+    rounds_trained: int = 0
+    gradients: Gradients = _exact
+
+
+class Trainer(ABC):
+    """The loop. A subclass says what the loss and the scores are."""
+
+    loss_by_row = False  # Whether a batch's loss is known to be the mean of its rows' own.
+
+    def __init__(self, weights: Weights, config: TrainConfig, schema: Schema) -> None:
+        self.weights, self.model = weights, weights.model
+        self.device = next(iter(weights.parameters.values())).device
+        self._config = config
+        chosen = _class_weights(config, schema)
+        self.class_weights = None if chosen is None else torch.tensor(chosen, device=self.device)
+        self._normalises = any(
+            isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.model.modules()
+        )
+
+    @abstractmethod
+    def losses(self, examples: Any, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        """One for each micro-batch. They add up to the batch's mean loss."""
+
+    @abstractmethod
+    def _sums(self, examples: Any, rows: torch.Tensor, final: bool) -> Sums:
+        """The same names, whatever the rows and with none."""
+
+    @abstractmethod
+    def _scores(self, sums: Mapping[str, Any], loss: float | None) -> Scores:
+        """Those beside the loss."""
+
+    def class_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """The weighted sum of cross-entropies, for training. Scores are never weighted."""
+        weights = None if self.class_weights is None else self.class_weights.to(logits)
+        return nn.functional.cross_entropy(logits, labels, weights, reduction="sum")
+
+    def seed(self, seed: int) -> None:
+        # torch.manual_seed also prepares each kind of accelerator, which takes milliseconds.
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
+
+    def train(self, start: Tensors, examples: Examples, course: TrainingOptions) -> Tensors:
+        """Train from `start`, with a new optimiser."""
+        self.weights.load(start)
+        self.model.train()
+        config, anchor, size = self._config, course.anchor, len(examples)
+        live = {name: p for name, p in self.weights.parameters.items() if name not in course.frozen}
+        lr = config.lr if course.lr is None else course.lr
+        optimizer = optimizers.build(config, list(live.values()))
+        tethers = [
+            (parameter, anchor[name].to(parameter))
+            for name, parameter in live.items()
+            if anchor and course.pull and name in anchor
+        ]
+        first = 1 + course.rounds_trained * self.steps(size)
+        gradients = course.gradients(self, examples, live, self.steps(size, course.epochs))
+        with self.weights.restored(), gradients as steps:
+            for step, _ in enumerate(steps, first):
+                if course.penalty:
+                    course.penalty(live).backward()
+                for parameter, target in tethers:
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+                    parameter.grad.add_(parameter.detach() - target, alpha=course.pull)
+                optimizer(lr * min(1, step / (config.warmup_steps or 1)))
+            return self.weights.read(start)
+
+    def steps(self, size: int, epochs: int | None = None) -> int:
+        """In one training on `size` examples: as the config says, or for so many epochs."""
+        config = self._config
+        if config.steps and not epochs:
+            return config.steps
+        batches = len(self._split(torch.arange(size), config.batch_size))
+        return (epochs or config.epochs or 1) * batches
+
+    def batches(self, examples: Examples) -> Iterator[torch.Tensor]:
+        """Shuffled passes, without end."""
+        while True:
+            yield from self._split(torch.randperm(len(examples)), self._config.batch_size)
+
+    def backward(self, examples: Examples, rows: torch.Tensor) -> None:
+        """Leave the gradient of these rows' mean loss in the parameters."""
+        for parameter in self.weights.parameters.values():
+            parameter.grad = None
+        for loss in self.losses(examples, rows):
+            loss.backward()
+
+    def gradient(self, state: Tensors, examples: Examples, rows: int) -> Tensors:
+        """Of the loss on a random batch, with respect to the parameters in `state`."""
+        self.weights.load(state)
+        self.model.train()
+        with self.weights.restored():
+            self.backward(examples, torch.randperm(len(examples))[:rows])
+        return self.weights.gradients()
+
+    @torch.no_grad()
+    def score(self, state: Tensors | None, examples: Examples, rows: int, final: bool) -> Sums:
+        """Over the first `rows` examples; all 0 without a model. Slow scores wait for `final`."""
+        if state:
+            self.weights.load(state)
+        self.model.eval()
+        chosen = torch.arange(min(rows, len(examples)) if state else 0)
+        with self.weights.restored():
+            sums = self._sums(examples, chosen, final)
+        finite = abs(sums["loss"]) < torch.finfo(torch.float32).max
+        return sums | {"loss": sums["loss"] if finite else 0.0, "diverged": not finite}
+
+    def report(self, sums: Mapping[str, Any]) -> Scores | None:
+        if not sums["count"]:
+            return None
+        loss = None if sums["diverged"] else sums["loss"] / sums["count"]
+        return {"loss": loss} | self._scores(sums, loss)
+
+    @torch.no_grad()
+    def rehearse(self, examples: Examples) -> None:
+        """Raise now whatever the model and the loss would raise on these examples."""
+        self.model.eval()
+        float(sum(self.losses(examples, examples.trial_rows())))
+
+    def _split(self, rows: torch.Tensor, size: int) -> list[torch.Tensor]:
+        batches = list(rows.split(size))
+        # Batch normalisation cannot train on a last batch of one.
+        if self._normalises and len(batches[-1]) == 1:
+            batches[-2:] = [torch.cat(batches[-2:])]
+        return batches
+
+
+def _class_weights(config: TrainConfig, schema: Schema) -> list[float] | None:
+    """Scaled to a mean of 1 over the training rows, so that the learning rate keeps its meaning."""
+    if config.class_weights is None:
+        return None
+    if not (schema.labels and schema.counts):
+        raise ConfigError("train.class_weights needs classes, read from a table or from files.")
+    names, weights = list(map(loosely, schema.labels)), [1 / count for count in schema.counts]
+    if isinstance(config.class_weights, dict):
+        given = {loosely(name): weight for name, weight in config.class_weights.items()}
+        if odd := given.keys() - set(names):
+            raise ConfigError(
+                f"train.class_weights names {listed(odd)}. The labels are {listed(schema.labels)}."
+            )
+        weights = [given.get(name, 1.0) for name in names]
+    total = sum(weight * count for weight, count in zip(weights, schema.counts, strict=True))
+    return [weight * sum(schema.counts) / total for weight in weights]
+
+
+def device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f'train.device is "{name}", which cannot be used: {reason}') from None

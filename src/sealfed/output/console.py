@@ -1,0 +1,49 @@
+"""What the terminal shows."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from sealfed.output import summary_text
+
+
+@contextmanager
+def progress(rounds: int, console: Console) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    columns = TextColumn("Round"), MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
+    options: dict[str, Any] = {"transient": True, "disable": not console.is_terminal}
+    with Progress(
+        *columns, TextColumn("{task.description}", markup=False), console=console, **options
+    ) as bar:
+        task = bar.add_task("", total=rounds)
+
+        def advance(line: Mapping[str, Any]) -> None:
+            bar.update(task, completed=line["round"], description=brief_scores(line))
+
+        yield advance
+
+
+def brief_scores(line: Mapping[str, Any]) -> str:
+    kinds = [kind for kind in ("global", "personal") if line[kind]]
+    return ", ".join(f"{kind} {summary_text.score(line[kind], brief=True)}" for kind in kinds)
+
+
+def listing(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table(show_header=False, box=None, pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def grid(rows: Sequence[Mapping[str, str]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for index, title in enumerate(rows[0]):
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row.values())
+    return table

@@ -1,0 +1,186 @@
+"""A run's report, made from the files in its folder."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from rich.filesize import decimal
+
+from sealfed.output import summary_text
+from sealfed.output.reports import charts, page
+from sealfed.output.reports.charts import BLUE, GREEN, GREY, ORANGE, RED
+from sealfed.output.run_folder import CARD, REPORT, read_json, read_rounds
+
+Record = Mapping[str, Any]
+
+_MODELS = {"global": BLUE, "personal": ORANGE}
+_MOST_NAMED = 30
+
+
+def write(folder: Path) -> Path:
+    summary, rounds = read_json(folder / "summary.json"), read_rounds(folder)
+    cards = map(read_json, sorted(folder.glob(f"sites/*/{CARD}")))
+    sites = {card["site"]: card["scores"] for card in cards if card.get("scores")}
+    final = summary["personal"] or summary["global"] or {}
+    metric = summary_text.headline(lambda name: final.get(name) is not None)
+    return page.write(
+        folder / REPORT,
+        "run.html",
+        title=f"{summary['method'] or 'The server'} under {summary['protection']}",
+        tiles=_tiles(summary, metric),
+        facts=list(summary_text.of_run(summary)),
+        curves=_curves(rounds, metric),
+        site_chart=_sites(sites, metric),
+        site_table=[
+            {"Site": name} | {f"{k.title()} model": summary_text.score(own.get(k)) for k in _MODELS}
+            for name, own in sites.items()
+        ],
+        costs=_costs(summary),
+        readable=summary_text.readable(summary),
+        exposed=summary["protection"] == "none" or summary_text.is_selective(summary),
+        warning=summary.get("warning"),
+        attendance=_attendance(rounds),
+        traffic=[
+            {"Direction": name}
+            | {k.title(): decimal(n) for k, n in summary[f"bytes_{way}_split"].items()}
+            for way, name in (("up", "To the server"), ("down", "To the sites"))
+        ],
+        selective=_selective(summary.get("figures", {})),
+        privacy=summary.get("privacy"),
+        config=(folder / "config.toml").read_text(encoding="utf-8"),
+    )
+
+
+def _tiles(summary: Record, metric: str) -> list[tuple[str, str]]:
+    form = ".1%" if metric == "accuracy" else ".4g"
+    tiles = [
+        (f"{value:{form}}", f"{summary_text.TITLES[metric]}, {kind}")
+        for kind in _MODELS
+        if (value := (summary[kind] or {}).get(metric)) is not None
+    ]
+    if plaintext := summary.get("bytes_plaintext"):
+        tiles.append((f"{summary['bytes_up'] / plaintext:.2f}×", "Plaintext's bytes, up"))
+    if summary["protection"] != "none":
+        tiles.append(
+            (f"{summary_text.encryption_share(summary['seconds']):.0%}", "Time in encryption")
+        )
+    if summary["shared_values"]:
+        share = summary["clear_values"] / summary["shared_values"]
+        tiles.append((f"{share:.1%}" if 0 < share < 1 else f"{share:.0%}", "Values sent in clear"))
+    return tiles
+
+
+def _attendance(rounds: Sequence[Record]) -> list[dict[str, str]]:
+    return [
+        {
+            "Round": str(line["round"]),
+            "Sites in each sum": ", ".join(map(str, line["sum_sizes"])),
+            "Absent": ", ".join(line["absent"]) or str(line["absences"]),
+        }
+        for line in rounds
+        if "sum_sizes" in line
+    ]
+
+
+def _curves(rounds: Sequence[Record], metric: str) -> Markup | None:
+    kinds = [kind for kind in _MODELS if any(line.get(kind) for line in rounds)]
+    if not kinds:
+        return None
+    names = list(dict.fromkeys([metric, "loss"]))
+    with charts.chart(len(names)) as made:
+        for panel, name in zip(made.panels, names, strict=True):
+            for kind in kinds:
+                scores = np.array([(line.get(kind) or {}).get(name) for line in rounds], float)
+                style = {"color": _MODELS[kind], "marker": "o" if len(rounds) <= 30 else None}
+                panel.plot([line["round"] for line in rounds], scores, label=kind, **style)
+            panel.set(title=f"{charts.title(name)} on the test rows", xlabel="Round")
+            charts.scale(panel.xaxis, "round")
+            charts.scale(panel.yaxis, name)
+        made.legend()
+    return made.svg
+
+
+def _sites(sites: Mapping[str, Record], metric: str) -> Markup | None:
+    table = [[(own.get(kind) or {}).get(metric) for kind in _MODELS] for own in sites.values()]
+    scores = np.array(table, float)
+    if np.isnan(scores).all():
+        return None
+    order = np.argsort(np.where(np.isnan(scores[:, 0]), scores[:, 1], scores[:, 0]))
+    scores, places = scores[order], np.arange(len(sites))
+    with charts.chart(height=3.2) as made:
+        [panel] = made.panels
+        panel.vlines(places, scores[:, 0], scores[:, 1], color=GREY, linewidth=1)
+        size = 7.0 if len(sites) <= _MOST_NAMED else 3
+        for column, (kind, colour) in zip(scores.T, _MODELS.items(), strict=True):
+            if not np.isnan(column).all():
+                marker = "o" if kind == "global" else "D"
+                panel.plot(places, column, marker, color=colour, label=kind, markersize=size)
+                size *= 0.7
+        panel.set(title=charts.title(metric), xlim=(-0.7, len(sites) - 0.3))
+        if len(sites) <= _MOST_NAMED:
+            names = [charts.label(list(sites)[index], 18) for index in order]
+            slant = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 90 else {}
+            panel.set_xticks(places, names, **slant)
+        else:
+            panel.set(xlabel="Sites, in the order of their scores")
+        charts.scale(panel.yaxis, metric)
+        made.legend()
+    return made.svg
+
+
+def _costs(summary: Record) -> Markup | None:
+    seconds = dict(summary["seconds"])
+    seconds["other"] = max(0.0, 2 * seconds.pop("total") - sum(summary["seconds"].values()))
+    hiding = ("encrypt", "aggregate", "decrypt") if summary["protection"] != "none" else ()
+    with charts.chart(2, height=2.7) as made:
+        left, right = made.panels
+        for row, way in enumerate(("up", "down")):
+            start = 0
+            for (kind, size), colour in zip(
+                summary[f"bytes_{way}_split"].items(), (GREEN, RED, ORANGE), strict=True
+            ):
+                left.barh(row, size, 0.6, start, color=colour, label=kind)
+                start += size
+        names = ["Up", "Down"]
+        if summary.get("bytes_plaintext"):
+            left.barh(2, summary["bytes_plaintext"], 0.6, color=GREY)
+            names.append("Plain float32,\neach way")
+        left.set_yticks(range(len(names)), names)
+        left.set_title("Bytes")
+        charts.scale(left.xaxis, "bytes")
+        phases = {phase: time for phase, time in seconds.items() if time}
+        colours = [GREEN if phase in hiding else GREY for phase in phases]
+        bars = right.barh(list(phases), list(phases.values()), 0.7, color=colours)
+        right.bar_label(bars, fmt="{:.3g}", padding=3)
+        right.set_title("Seconds" + ", with encryption's in green" * bool(hiding))
+        for panel in made.panels:
+            panel.invert_yaxis()
+            panel.grid(axis="y", visible=False)
+        made.legend()
+    return made.svg
+
+
+def _selective(figures: Record) -> Markup | None:
+    if "hidden_columns" not in figures:
+        return None
+    with charts.chart(1 + ("cka" in figures), height=3.6) as made:
+        if "cka" in figures:
+            panel = made.panels[0]
+            image = panel.pcolormesh(
+                figures["cka"], vmin=0, vmax=1, cmap="viridis", rasterized=True
+            )
+            panel.set(title="CKA between blocks, at one site", xlabel="Block", aspect="equal")
+            panel.invert_yaxis()
+            made.figure.colorbar(image, ax=panel)
+        has_quotas = "quotas" in figures
+        counts = figures["quotas"] if has_quotas else list(figures["hidden_columns"].values())
+        panel = made.panels[-1]
+        panel.bar(range(len(counts)), counts, color=GREEN)
+        panel.set(title="Quota of hidden columns", xlabel="Block" if has_quotas else "Matrix")
+        panel.set_ylim(0, math.ceil(1.1 * max(*counts, 1)))
+        charts.scale(panel.xaxis, "round")
+        charts.scale(panel.yaxis, "round")
+    return made.svg

@@ -1,0 +1,151 @@
+"""A run's summary in words, for the terminal and for its report."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rich.filesize import decimal
+
+from sealfed.base.wording import listed
+
+Rows = Iterator[tuple[str, str]]
+
+_READABLE = {
+    "ckks": "no weight, example count or score",
+    "ckks-classic": "each site's example count, but no weight or score",
+    "none": "every update, example count and score",
+}
+_SCORES = {
+    "accuracy": "accuracy {:.1%}",
+    "balanced_accuracy": "balanced {:.1%}",
+    "auc": "AUC {:.3f}",
+    "rmse": "RMSE {:.4g}",
+    "mae": "MAE {:.4g}",
+    "r2": "R² {:.3f}",
+    "matthews": "Matthews {:.3f}",
+    "perplexity": "perplexity {:.4g}",
+    "rouge_l": "ROUGE-L {:.3f}",
+    "mmlu": "MMLU {:.1%}",
+    "loss": "loss {:.4g}",
+}
+
+
+TITLES = {
+    "accuracy": "Accuracy",
+    "perplexity": "Perplexity",
+    "rmse": "RMSE",
+    "loss": "Loss",
+    "rouge_l": "ROUGE-L",
+    "auc": "AUC",
+    "mmlu": "MMLU",
+    "epsilon": "ε",
+}
+
+
+def headline(has: Callable[[str], object]) -> str:
+    """The score by which models are compared."""
+    return next(filter(has, ("accuracy", "perplexity", "rmse")), "loss")
+
+
+def of_run(summary: Mapping[str, Any]) -> Rows:
+    """A server's summary, like one from an earlier release, has only some of these."""
+    method = f"{summary['method']}, " if summary["method"] else ""
+    yield "Method", f"{method}protection {summary['protection']}"
+    yield "Federation", f"{summary['sites']} sites, {summary['rounds']} rounds"
+    if summary.get("smallest_sum"):
+        yield "Smallest sum", f"{summary['smallest_sum']} sites"
+    if summary.get("warning"):
+        yield "Warning", summary["warning"]
+    if summary.get("data"):
+        yield from of_data(summary["data"])
+    if summary.get("absences"):
+        yield "Absences", f"{summary['absences']} (rounds.jsonl has them by round)"
+    if summary.get("base"):
+        yield "Untuned model", score(summary["base"])
+    if summary["method"]:
+        yield "Global model", score(summary["global"])
+        yield "Personal models", score(summary["personal"])
+        if summary.get("unscored"):
+            yield "Not in the scores", ", ".join(summary["unscored"])
+        yield "Values shared", f"{summary['shared_values']:,} a site and round"
+    plaintext = summary.get("bytes_plaintext")
+    for way in ("up", "down"):
+        sent = summary[f"bytes_{way}"]
+        times = f", {sent / plaintext:.2f}× plaintext's {decimal(plaintext)}" if plaintext else ""
+        yield f"Bytes {way}", decimal(sent) + times
+    time = f"{summary['seconds']['total']:.1f} s"
+    if summary["protection"] != "none":
+        time += f", of which encryption took {encryption_share(summary['seconds']):.0%}"
+    yield "Time", time
+    if "l1_error" in summary:
+        yield "Error", f"{summary['l1_error']:.2g} a value, against the exact mean"
+    if spent := summary.get("privacy"):
+        yield (
+            "Privacy",
+            f"ε = {spent['epsilon']:,.2f} at δ = {spent['delta']:g}, for {spent['covers']}",
+        )
+    figures = summary.get("figures", {})
+    if "actual_ratio" in figures and summary["protection"] != "none":
+        actual, nominal = figures["actual_ratio"], figures["nominal_ratio"]
+        yield "Encrypted", f"{actual:.2%} of each update (nominal ratio {nominal:.2%})"
+    yield "Server could read", readable(summary)
+
+
+def encryption_share(seconds: Mapping[str, float]) -> float:
+    return (seconds["encrypt"] + seconds["aggregate"] + seconds["decrypt"]) / seconds["total"]
+
+
+def is_selective(summary: Mapping[str, Any]) -> bool:
+    return summary["protection"] != "none" and bool(
+        summary["clear_values"] or summary.get("selective")
+    )
+
+
+def readable(summary: Mapping[str, Any]) -> str:
+    if not is_selective(summary):
+        return _READABLE[summary["protection"]]
+    ratio = summary.get("figures", {}).get("actual_ratio")
+    share = "most" if ratio is None else f"{1 - ratio:.2%}"
+    return (
+        f"{share} of each site's update, and its example count. That can give away training "
+        'data: "lora" and "fedavg" encrypt everything'
+    )
+
+
+def of_data(data: Mapping[str, Any]) -> Rows:
+    yield "Examples", f"{data['train']:,} to train on, {data['test']:,} to test"
+    for reason, count in data["left_out"].items():
+        yield "Rows left out", f"{count:,}: {reason}"
+    if data["label"]:
+        task = f"{data['classes']} classes" if data["classes"] else "a quantity"
+        yield "To predict", f'"{data["label"]}", as {task}'
+    for title, columns in (("Inputs", data["used"]), ("Not used", data["unused"])):
+        alike = defaultdict(list)
+        for name, how in columns.items():
+            alike["categories" if re.match(r"\d+ categories", how) else how].append(name)
+        for how, names in alike.items():
+            yield title, f"{listed(names, 8)}: {how}"
+    if "disclosed" in data:
+        yield from of_disclosed(data["disclosed"])
+
+
+def of_disclosed(disclosed: Mapping[str, list[str]]) -> Rows:
+    """Every value, so that an operator can read them all before any is sent."""
+    title = "Values that leave a site"
+    for column, values in disclosed.items():
+        if values:
+            yield title, f"{column!r}: {', '.join(map(repr, values))}"
+    if not any(disclosed.values()):
+        yield title, "no label or category"
+
+
+def score(scores: Mapping[str, float | None] | None, brief: bool = False) -> str:
+    if scores is None:
+        return "no score"
+    shown = [
+        form.format(scores[key]) for key, form in _SCORES.items() if scores.get(key) is not None
+    ]
+    if scores.get("loss", 0) is None:
+        shown.append("loss not finite")
+    return shown[0] if brief else ", ".join(shown)

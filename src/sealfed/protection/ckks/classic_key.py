@@ -1,0 +1,175 @@
+"""pFedCKKS (Saengtong, Sinthong, Rattanavipanon; arXiv 2606.08521) on stock TenSEAL vectors.
+
+Sites encrypt with the leader's public key, and the server multiplies each upload by its weight.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import tenseal
+import xxhash
+from tenseal import sealapi
+
+from sealfed.base import wire
+from sealfed.base.arrays import Floats
+from sealfed.base.errors import ConfigError, MessageError, UpdateError
+from sealfed.protection import sums
+
+SCHEME = "ckks-classic"
+DEGREE = 8192
+SLOTS = DEGREE // 2
+
+_LARGEST_PRIME_BITS = 60  # Three of these are still under the 218 bits of SEAL's 128-bit level.
+_ROOM_FOR_NOISE = 0.99
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Primes of (outer, inner, outer) bits and a scale of 2^inner. Only valid ones can be built."""
+
+    outer: int
+    inner: int
+
+    def __post_init__(self) -> None:
+        if not self.inner < self.outer <= _LARGEST_PRIME_BITS:
+            raise ConfigError(
+                f"ckks-classic needs inner < outer <= {_LARGEST_PRIME_BITS}, but inner is "
+                f"{self.inner} and outer is {self.outer}. The paper recommends 26 and 28."
+            )
+        try:
+            _ = self.primes
+        except (RuntimeError, ValueError):
+            raise ConfigError(
+                f"SEAL has no primes of {self.bits} bits for degree {DEGREE}. Choose larger ones: "
+                "the paper recommends inner = 26 and outer = 28."
+            ) from None
+
+    @property
+    def bits(self) -> list[int]:
+        return [self.outer, self.inner, self.outer]
+
+    @cached_property
+    def primes(self) -> list[int]:
+        return [prime.value() for prime in sealapi.CoeffModulus.Create(DEGREE, self.bits)]
+
+    @property
+    def scale(self) -> float:
+        return 2.0**self.inner
+
+    @property
+    def gain(self) -> float:
+        """TenSEAL divides a product by the inner prime, then takes its scale to be 2^inner."""
+        return self.scale / self.primes[1]
+
+    @property
+    def limit(self) -> float:
+        """A block cannot wrap while the mean of its magnitudes is below this."""
+        return _ROOM_FOR_NOISE * self.primes[0] / 2 / self.scale
+
+
+class ClassicKey:
+    """The leader's key pair, which every site holds. The server gets `public()` alone."""
+
+    def __init__(self, parameters: Parameters, context: Any) -> None:
+        self.parameters, self._context = parameters, context
+        self.id = key_id(self.public())
+
+    @classmethod
+    def generate(cls, parameters: Parameters) -> Self:
+        context = tenseal.context(
+            tenseal.SCHEME_TYPE.CKKS, DEGREE, coeff_mod_bit_sizes=parameters.bits, n_threads=1
+        )
+        context.global_scale = parameters.scale
+        return cls(parameters, context)
+
+    def public(self) -> bytes:
+        return self._export("classic-public-key", secret=False)
+
+    def to_bytes(self) -> bytes:
+        return self._export("classic-secret-key", secret=True)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return cls(*_import(data, "classic-secret-key"))
+
+    def encrypt(self, values: Floats, share: float, topic: str, *, may_wrap: bool = False) -> bytes:
+        """An upload that the server is to multiply by `share`, which it can read."""
+        blocks = [values[start : start + SLOTS] for start in range(0, len(values), SLOTS)]
+        if not may_wrap:
+            for block in blocks:
+                self._refuse_wrapping(block)
+        return sums.pack_upload(SCHEME, self.id, topic, self._encrypt(blocks), share=share)
+
+    def decrypt(self, total: bytes) -> Floats:
+        parts = sums.open_total(total, self.id).parts
+        return np.concatenate([[], *(_load(self._context, part).decrypt() for part in parts)])
+
+    def _encrypt(self, blocks: Iterable[Floats]) -> Iterator[bytes]:
+        for block in blocks:
+            try:
+                yield tenseal.ckks_vector(self._context, block.tolist()).serialize()
+            except ValueError as error:
+                raise UpdateError(f"TenSEAL cannot encode the values: {error}.") from error
+
+    def _refuse_wrapping(self, block: Floats) -> None:
+        # TenSEAL fills a short block by repeating it. No coefficient can exceed the slots' mean
+        # magnitude, and what holds for each site holds for their weighted mean.
+        magnitude = np.abs(np.resize(block, SLOTS)).mean()
+        if magnitude >= self.parameters.limit:
+            raise UpdateError(
+                f"A block of values averages {magnitude:.3g} in magnitude, and primes of "
+                f"{self.parameters.bits} bits can wrap from {self.parameters.limit:.3g}. "
+                'Raise protection.outer, or use protection.name = "ckks".'
+            )
+
+    def _export(self, kind: str, secret: bool) -> bytes:
+        context = self._context.serialize(
+            save_secret_key=secret, save_galois_keys=False, save_relin_keys=False
+        )
+        header = {"outer": self.parameters.outer, "inner": self.parameters.inner}
+        return wire.pack(kind, header, [context])
+
+
+class ClassicSum(sums.Sum):
+    def __init__(self, public_key: bytes, topic: str | None, *, keep_gain: bool = False) -> None:
+        super().__init__(SCHEME, key_id(public_key), topic)
+        self._parameters, self._context = _import(public_key, "classic-public-key")
+        self._gain = 1.0 if keep_gain else self._parameters.gain
+        self._sums: list[Any] = []
+
+    def _fold(self, upload: wire.Message) -> None:
+        factor = upload.field("share", float) / self._gain
+        terms = [_load(self._context, part) for part in upload.parts]
+        if self._sums and [term.size() for term in terms] != [old.size() for old in self._sums]:
+            raise MessageError("The upload has another number of values than the others.")
+        # A factor that encodes to zero adds nothing, and TenSEAL would not rescale its product.
+        if factor * self._parameters.scale < 0.5:
+            return
+        for term in terms:
+            term.mul_(factor)
+        for term, old in zip(terms, self._sums, strict=False):
+            term.add_(old)
+        self._sums = terms
+
+    def _parts(self) -> Iterable[bytes]:
+        return (vector.serialize() for vector in self._sums)
+
+
+def key_id(public_key: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(public_key)
+
+
+def _import(data: bytes, kind: str) -> tuple[Parameters, Any]:
+    message = wire.unpack(data, kind)
+    parameters = Parameters(message.field("outer", int), message.field("inner", int))
+    return parameters, tenseal.context_from(bytes(message.parts[0]), n_threads=1)
+
+
+def _load(context: Any, part: memoryview) -> Any:
+    try:
+        return tenseal.ckks_vector_from(context, bytes(part))
+    except (RuntimeError, ValueError) as error:
+        raise MessageError(f"TenSEAL cannot read a ciphertext: {error}.") from error

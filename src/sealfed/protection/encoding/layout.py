@@ -1,0 +1,173 @@
+"""How the values of one sum are rounded and packed. All of its sites use the same layout."""
+
+import math
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pydantic
+import xxhash
+
+from sealfed.base import arrays, wire
+from sealfed.base.arrays import Floats, Spec, Update
+from sealfed.base.errors import MessageError, UpdateError
+from sealfed.protection.encoding import codec, lanes
+
+MOST_DIGITS = 3
+
+# The promise is 1%. The sketch may read a fifth too low, and a width is chosen with room to spare.
+TOLERATED_ERROR = 0.008
+COMFORTABLE_ERROR = 0.005
+
+
+@dataclass(frozen=True, repr=False)
+class Layout:
+    """The shapes, ranges and digit width of one sum. It is for the sites: keep it from the server.
+
+    Get one from `Layout.fit` in a single process, or from `SecretKey.decrypt_ranges`.
+    """
+
+    id: str
+    specs: tuple[Spec, ...]
+    precise: tuple[str, ...]
+    bounds: tuple[float, ...]
+    sites: int
+    digits: int
+
+    @classmethod
+    def fit(
+        cls,
+        updates: Iterable[Update],
+        weights: Iterable[float] | None = None,
+        *,
+        precise: Collection[str] = (),
+    ) -> "Layout":
+        """The smallest layout that keeps the weighted mean of these updates within 1%.
+
+        Tensors named in `precise`, and integer tensors, always get the widest digits.
+        """
+        updates = list(updates)
+        weights = [1.0] * len(updates) if weights is None else list(weights)
+        if not updates or len(weights) != len(updates):
+            raise UpdateError(
+                f"Got {len(updates)} updates and {len(weights)} weights. "
+                "Give at least one update, and one weight for each."
+            )
+        specs = arrays.describe(updates[0])
+        sites, reaches = [], []
+        for index, (update, weight) in enumerate(zip(updates, weights, strict=True)):
+            try:
+                arrays.require_alike(update, specs)
+                sites.append((update, arrays.checked_weight(weight)))
+                reaches.append(codec.ranges(update, specs, float(weight)))
+            except UpdateError as error:
+                raise UpdateError(f"updates[{index}]: {error}") from None
+        arrays.require_weight(sum(weights))
+
+        bounds = [math.fsum(column) for column in zip(*reaches, strict=True)]
+        layout = cls.from_ranges(secrets.token_hex(16), specs, precise, bounds, len(sites))
+        while layout.digits > 1 and layout._rehearse(sites) > COMFORTABLE_ERROR:
+            layout = replace(layout, digits=layout.digits - 1)
+        return layout
+
+    @classmethod
+    def from_ranges(
+        cls,
+        id: str,
+        specs: Sequence[Spec],
+        precise: Collection[str],
+        bounds: Sequence[float],
+        sites: int,
+        digits: int = MOST_DIGITS,
+    ) -> "Layout":
+        """A layout of at most `digits` to a lane: fewer and wider, where that costs no bytes."""
+        if digits not in range(1, MOST_DIGITS + 1):
+            raise UpdateError(f"digits must be 1, 2 or 3, not {digits}.")
+        if unknown := set(precise) - {spec.name for spec in specs}:
+            raise UpdateError(f"precise names {sorted(unknown)}, which the update does not have.")
+        wide = tuple(sorted({*precise, *(spec.name for spec in specs if spec.integral)}))
+        options = [
+            cls(id, tuple(specs), wide, tuple(bounds), sites, count)
+            for count in range(1, digits + 1)
+        ]
+        return min(options, key=lambda layout: layout.ciphertexts)
+
+    def __repr__(self) -> str:
+        return (
+            f"Layout(values={self.values}, sites={self.sites}, digits={self.digits}, "
+            f"bits={self.bits}, ciphertexts={self.ciphertexts})"
+        )
+
+    @property
+    def values(self) -> int:
+        return sum(spec.size for spec in self.specs)
+
+    @property
+    def bits(self) -> int:
+        return lanes.lane_bits(self.sites) // self.digits
+
+    @property
+    def ciphertexts(self) -> int:
+        return lanes.block_count(codec.lane_count(self.pieces))
+
+    @property
+    def upload_bytes(self) -> int:
+        """The most that an upload takes. SEAL's compression can shave off a few bytes."""
+        return 256 + self.ciphertexts * 65_800
+
+    @cached_property
+    def pieces(self) -> list[codec.Piece]:
+        pieces, wide = [], set(self.precise)
+        for (spec, span), bound in zip(codec.spans(self.specs), self.bounds, strict=True):
+            digits = 1 if spec.name in wide else self.digits
+            bits = lanes.lane_bits(self.sites) // digits
+            # Each site may round up by one, and the arithmetic by one more.
+            step = max(bound, lanes.SMALLEST_WIDE) / (2 ** (bits - 1) - 2 - self.sites)
+            size = span.stop - span.start
+            pieces.append(codec.Piece(size, digits, bits, bound, step, spec.name in wide))
+        return pieces
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of all that the sites must agree on. It travels only under encryption."""
+        terms = [self.id, arrays.signature(self.specs), self.precise, self.sites, self.digits]
+        bounds = np.array(self.bounds, "<f8").tobytes()
+        return xxhash.xxh3_128_hexdigest(wire.pack("layout", {"terms": terms}, [bounds]))
+
+    def encode(self, update: Update, weight: float) -> Iterator[Floats]:
+        arrays.require_alike(update, self.specs)
+        return codec.encode(update, arrays.checked_weight(weight), self.specs, self.pieces)
+
+    def decode(self, runs: Iterable[Floats], sites: int) -> codec.Decoded:
+        if sites > self.sites:
+            raise UpdateError(
+                f"The total has {sites} uploads, but the layout was made for {self.sites}."
+            )
+        return codec.decode(runs, sites, self.specs, self.pieces)
+
+    def digits_for(self, error: float) -> int:
+        """The most digits that would have done, given the error measured with this layout."""
+        for digits in range(MOST_DIGITS, self.digits, -1):
+            lost_bits = self.bits - lanes.lane_bits(self.sites) // digits
+            if 0 < error * 2**lost_bits < COMFORTABLE_ERROR:
+                return digits
+        return self.digits
+
+    def to_bytes(self) -> bytes:
+        return wire.pack("layout", pydantic.TypeAdapter(Layout).dump_python(self, mode="json"))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            return pydantic.TypeAdapter(cls).validate_python(wire.unpack(data, "layout").header)
+        except pydantic.ValidationError as error:
+            raise MessageError("The layout is malformed.") from error
+
+    def _rehearse(self, sites: Sequence[tuple[Update, float]]) -> float:
+        """The error that the encrypted sum will report, found by doing the sum in clear."""
+        encoded = [self.encode(update, weight) for update, weight in sites]
+        total = (sum(runs[1:], runs[0]) for runs in zip(*encoded, strict=True))
+        return self.decode(total, len(sites)).error

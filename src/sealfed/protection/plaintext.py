@@ -1,0 +1,79 @@
+"""`none`: the baseline. The server reads every change, weight and score."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+
+from sealfed.base import arrays, wire
+from sealfed.base.arrays import Update
+from sealfed.base.errors import MessageError
+from sealfed.protection import sums
+from sealfed.protection.requests import Exchange, MeanRequest, RoundContext
+
+SCHEME = "none"
+
+
+class Plain:
+    def mean(self, share: MeanRequest, line: RoundContext) -> Exchange[dict[str, Any]]:
+        changes = share.changes()
+        total = yield _upload(changes, share.weight, line.topic)
+        mean = read(sums.open_total(total, key=""))
+        specs = arrays.describe(changes)
+        return share.from_changes({spec.name: spec.restore(mean[spec.name]) for spec in specs})
+
+    def tally(self, numbers: Sequence[float], line: RoundContext) -> Exchange[list[float]]:
+        upload = _upload({"numbers": np.array(numbers, np.float64)}, 1.0, line.topic)
+        total = sums.open_total((yield upload), key="")
+        return [float(mean * total.field("sites", int)) for mean in read(total)["numbers"]]
+
+
+class PlainSum(sums.Sum):
+    """Adds in float64, and its total is already the weighted mean."""
+
+    def __init__(self, topic: str | None) -> None:
+        super().__init__(SCHEME, "", topic)
+        self._sums: dict[str, arrays.Floats] = {}
+        self._forms: dict[str, tuple[Any, ...]] = {}
+        self._weight = 0.0
+
+    def _fold(self, upload: wire.Message) -> None:
+        weight, values = upload.field("weight", float), read(upload)
+        forms = {name: (array.dtype, array.shape) for name, array in values.items()}
+        if not self.sites:
+            self._forms = forms
+            self._sums = {name: np.zeros(array.shape) for name, array in values.items()}
+        if forms != self._forms:
+            raise MessageError("The upload has other tensors than the others.")
+        for name, array in values.items():
+            self._sums[name] += np.multiply(array, weight, dtype=np.float64)
+        self._weight += weight
+
+    def _parts(self) -> Iterable[bytes]:
+        arrays.require_weight(self._weight)
+        mean = {
+            name: np.asarray(total / self._weight, self._forms[name][0])
+            for name, total in self._sums.items()
+        }
+        return [safetensors.numpy.save(mean)]
+
+
+def _upload(update: Update, weight: float, topic: str) -> bytes:
+    values = {}
+    for spec in arrays.describe(update):
+        # Other types travel as float64, so that their mean is rounded once, at the site.
+        dtype = np.float32 if spec.dtype == "float32" else np.float64
+        values[spec.name] = np.asarray(arrays.to_numpy(update[spec.name]), dtype, order="C")
+        arrays.peak(spec.name, values[spec.name])
+    return sums.pack_upload(SCHEME, "", topic, [safetensors.numpy.save(values)], weight=weight)
+
+
+def read(message: wire.Message) -> dict[str, NDArray[Any]]:
+    try:
+        [part] = message.parts
+        return dict(safetensors.numpy.load(bytes(part)))
+    except (SafetensorError, ValueError) as error:
+        raise MessageError(f"The {message.kind} is malformed.") from error

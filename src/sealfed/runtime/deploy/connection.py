@@ -1,0 +1,154 @@
+"""A site's line to the server: Flower's fleet client, in a loop that never asks for code."""
+
+import base64
+import logging
+import secrets
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import httpx
+from cryptography.hazmat.primitives import serialization
+
+from sealfed.base.errors import ConfigError, FederationError
+from sealfed.runtime.deploy import certificates, kits
+from sealfed.runtime.deploy import flwr_internals as flower
+from sealfed.runtime.deploy.kits import Kit
+from sealfed.runtime.deploy.mailbox import CHUNK, LARGEST_REPLY, SESSION_HEADER, Gone
+
+log = logging.getLogger(__name__)
+
+# Flower takes a signature for 300 s, but none that is 5 s early. This allows 150 s either way.
+_BACKDATED = timedelta(seconds=150)
+_SMALL_REPLY = 2**18
+
+
+class Connection:
+    def __init__(self, kit: Kit) -> None:
+        self._address, self._session = kit.card.address, secrets.token_hex(16)
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._tls.minimum_version = ssl.TLSVersion.TLSv1_3
+        try:
+            self._tls.load_verify_locations(kit.folder / kits.AUTHORITY)
+            self._tls.load_cert_chain(kit.folder / kits.TLS)
+            key = serialization.load_pem_private_key(kit.read(kits.IDENTITY), None)
+            if not isinstance(key, certificates.Key):
+                raise ValueError("the identity is not an elliptic-curve key")
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"The keys in {kit.folder} cannot be used: {error}") from None
+        self._key, self._public = key, certificates.public_pem(key)
+        self._client = flower.FleetHttpClient(
+            f"https://{self._address}", interceptors=[self], verify=self._tls, timeout=60
+        )
+        # A server must not be able to send this site's requests elsewhere.
+        self._client._client.follow_redirects = False
+        self._node, self._away = flower.Node(), False
+
+    @contextmanager
+    def connected(self, silence: float) -> Iterator[None]:
+        """Waits for the server. A heartbeat goes on while this site trains."""
+        interval, stop = flower.HEARTBEAT_MIN_INTERVAL, threading.Event()
+
+        def beat() -> None:
+            request = flower.SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=interval)
+            while not stop.wait(min(2, silence / 5)):
+                with suppress(httpx.HTTPError):
+                    self._client.SendNodeHeartbeat(request)
+
+        with self._client:
+            hello = flower.ActivateNodeRequest(public_key=self._public, heartbeat_interval=interval)
+            self._node = flower.Node(node_id=self._call(self._client.ActivateNode, hello).node_id)
+            heart = threading.Thread(target=beat, daemon=True)
+            heart.start()
+            try:
+                yield
+            finally:
+                stop.set()
+                heart.join(1)
+
+    def receive(self) -> tuple[str, bytes]:
+        """The next message, and the token with which to answer it."""
+        while True:
+            news = self._call(
+                self._client.PullMessages, flower.PullMessagesRequest(node=self._node)
+            )
+            for tree in news.message_object_trees:
+                token, _, size = tree.object_id.partition("/")
+                with suppress(Gone):
+                    return token, self._download(token, min(int(size), LARGEST_REPLY))
+
+    def reply(self, token: str, data: bytes, *, patient: bool = True) -> None:
+        """A large reply first asks for room with an empty chunk, so that waiting costs no bytes."""
+        spans = [(0, 0)] * (len(data) > _SMALL_REPLY) + [
+            (n, n + CHUNK) for n in range(0, len(data), CHUNK)
+        ]
+        with suppress(Gone):
+            for start, end in spans:
+                name = f"{token}/{len(data)}/{start}"
+                request = flower.PushObjectRequest(
+                    node=self._node, object_id=name, object_content=data[start:end]
+                )
+                while not self._call(self._client.PushObject, request, patient).stored:
+                    pass
+
+    def intercept(self, context: Any, call_next: Any) -> Any:
+        """Signs each request as a SuperNode does."""
+        now = (datetime.now(UTC) - _BACKDATED).isoformat()
+        signature = flower.sign_message(self._key, now.encode())
+        context.request.headers.update(
+            {
+                flower.FLEET_HTTP_PUBLIC_KEY_HEADER: base64.b64encode(self._public).decode(),
+                flower.FLEET_HTTP_SIGNATURE_HEADER: base64.b64encode(signature).decode(),
+                flower.TIMESTAMP_HEADER: now,
+                SESSION_HEADER: self._session,
+            }
+        )
+        return call_next(context)
+
+    def _download(self, token: str, size: int) -> bytes:
+        message = bytearray()
+        for start in range(0, size, CHUNK):
+            request = flower.PullObjectRequest(node=self._node, object_id=f"{token}/{start}")
+            message += self._call(self._client.PullObject, request).object_content
+        return message  # type: ignore[return-value]
+
+    def _call(self, method: Callable[[Any], Any], request: Any, patient: bool = True) -> Any:
+        """Tries again for as long as the server is away."""
+        while True:
+            try:
+                response = method(request)
+            except httpx.HTTPError as error:
+                self._raise_if_lasting(error)
+                if not patient:
+                    raise Gone from None
+                if not self._away:
+                    log.info("Waiting for the server at %s.", self._address)
+                self._away = True
+                time.sleep(0.5)
+            else:
+                self._away = False
+                return response
+
+    def _raise_if_lasting(self, error: httpx.HTTPError) -> None:
+        status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+        if status == 410:
+            raise Gone
+        if status == 401:
+            raise FederationError(
+                f"The server at {self._address} does not accept this site's identity. Its kit may "
+                "be older than this one, the site may have been removed, or this machine's clock "
+                "may be over two minutes out."
+            )
+        if status == 409:
+            raise FederationError(
+                "Another process has joined with this site's kit, so this one stops."
+            )
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise FederationError(
+                f"The server at {self._address} is not that of this kit's federation, or its "
+                f"certificate has expired: {error}"
+            )

@@ -1,0 +1,181 @@
+"""Flower's Fleet API in front of the post room, with nothing else of a SuperLink.
+
+A stock link lets anyone start a run, and sends code to its nodes. Here those routes do not exist.
+"""
+
+import base64
+import logging
+import socket
+import ssl
+import threading
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import anyio.to_thread
+import uvicorn
+import xxhash
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from sealfed.base.errors import ConfigError
+from sealfed.runtime.deploy import flwr_internals as flower
+from sealfed.runtime.deploy import kits
+from sealfed.runtime.deploy.kits import Kit
+from sealfed.runtime.deploy.mailbox import CHUNK, SESSION_HEADER, Gone, Mailbox
+
+# isort: split
+from flwr.app import Message, Metadata, RecordDict
+
+_ROUTES = {
+    f"/v1/fleet/{name}"
+    for name in (
+        "activate-node",
+        "send-node-heartbeat",
+        "pull-messages",
+        "pull-object",
+        "push-object",
+    )
+}
+_LARGEST_REQUEST = CHUNK + 4096
+
+
+@contextmanager
+def serving(kit: Kit, post: Mailbox, address: str) -> Iterator[None]:
+    """A caller needs the federation's client certificate before it can send a byte of HTTP."""
+    host, port = kits.host_and_port(address)
+    config = uvicorn.Config(
+        _app(post, kit.card.identities),
+        ssl_certfile=kit.folder / kits.TLS,
+        ssl_ca_certs=str(kit.folder / kits.AUTHORITY),
+        ssl_cert_reqs=ssl.CERT_REQUIRED,
+        limit_concurrency=64 + 8 * len(kit.card.sites),
+        timeout_keep_alive=600,
+        timeout_graceful_shutdown=2,
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        ws="none",
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise ConfigError(f"The certificates in {kit.folder} cannot be used: {error}") from None
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {address}: {error.strerror}. If this machine has another "
+            f"address, name that, as in --listen 0.0.0.0:{port}."
+        ) from None
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        post.close()
+        server.should_exit = True
+        thread.join()
+        listener.close()
+
+
+def _app(post: Mailbox, identities: Mapping[str, str]) -> ASGIApp:
+    link = _Link(post, identities)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        # Each site's request for news holds a thread, and its heartbeat needs another.
+        anyio.to_thread.current_default_thread_limiter().total_tokens = 40 + 3 * len(identities)
+        yield
+
+    async def note_caller(request: Request) -> None:
+        """Runs once Flower has checked the signature."""
+        name = link.names.get(
+            base64.b64decode(request.headers[flower.FLEET_HTTP_PUBLIC_KEY_HEADER])
+        )
+        if name is None or not (session := request.headers.get(SESSION_HEADER)):
+            raise HTTPException(401)
+        if not post.hear(name, session, request.url.path.endswith("/activate-node")):
+            raise HTTPException(409)
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.state.linkstate_factory = SimpleNamespace(state=lambda: link)
+    app.include_router(flower.fleet_router, dependencies=[Depends(note_caller)])
+    # The last one added runs first. Before the translation, authentication would pass everything.
+    app.add_middleware(flower.NodeAuthMiddleware)
+    app.add_middleware(flower.ProtobufTranslationMiddleware)
+    app.middleware("http")(flower.http_error_translator)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        """Flower reads a whole body before it authenticates, however large."""
+        if scope["type"] == "http":
+            length = dict(scope["headers"]).get(b"content-length", b"")
+            if scope["method"] != "POST" or scope["path"] not in _ROUTES:
+                return await Response(status_code=404)(scope, receive, send)
+            if not length.isdigit() or int(length) > _LARGEST_REQUEST:
+                return await Response(None, 413, {"connection": "close"})(scope, receive, send)
+        return await app(scope, receive, send)
+
+    return guarded
+
+
+class _Link:
+    """As much of Flower's LinkState and ObjectStore as the five routes call.
+
+    A message's id is its token and length. An object is a chunk, named by where it starts.
+    """
+
+    def __init__(self, post: Mailbox, identities: Mapping[str, str]) -> None:
+        self._post, self.object_store = post, self
+        self.names = {key.encode(): name for name, key in identities.items()}
+        self._ids = {key: node_id(key) for key in self.names}
+        self._sites = {self._ids[key]: name for key, name in self.names.items()}
+
+    def get_node_id_by_public_key(self, public_key: bytes) -> int | None:
+        return self._ids.get(public_key)
+
+    def get_message_ins(self, node_id: int, limit: int) -> list[Message]:
+        if (found := self._post.collect(self._sites[node_id])) is None:
+            return []
+        metadata = Metadata(0, "{}/{}".format(*found), 1, node_id, "", "", 0.0, 1.0, "query")
+        return [flower.make_message(metadata, RecordDict())]
+
+    def get_object_tree(self, object_id: str) -> Any:
+        return flower.ObjectTree(object_id=object_id)
+
+    def get_object(self, run_id: int, object_id: str) -> bytes:
+        with _refusals():
+            token, start = object_id.split("/")
+            return self._post.read(token, int(start))
+
+    def store_object(self, run_id: int, session_id: str, object_id: str, content: bytes) -> bool:
+        with _refusals():
+            token, size, start = object_id.split("/")
+            return self._post.write(token, int(size), int(start), content)
+
+    def get_run_status(self, run_ids: set[int]) -> dict[int, Any]:
+        return dict.fromkeys(run_ids, SimpleNamespace(status=flower.Status.RUNNING))
+
+    def _nothing_to_do(self, *arguments: Any, **options: Any) -> bool:
+        return True
+
+    activate_node = acknowledge_node_heartbeat = store_traffic = _nothing_to_do
+
+
+def node_id(public_key: bytes) -> int:
+    """From the key, so that a restart of the server changes no site's id."""
+    return xxhash.xxh3_64_intdigest(public_key)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (Gone, ValueError):
+        raise HTTPException(410) from None

@@ -1,0 +1,88 @@
+"""What a run gives back."""
+
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import ConfigError
+from sealfed.base.files import writing
+from sealfed.config.settings import Config
+from sealfed.data import scaling
+from sealfed.data.schema import Schema
+from sealfed.learning.weights import Weights
+from sealfed.output.run_folder import CARD, FORMAT, RunFolder, write_json
+from sealfed.protocol.state import State
+from sealfed.runtime.site_program import models
+
+
+@dataclass
+class Result:
+    """`summary` and `rounds` hold what summary.json and rounds.jsonl do."""
+
+    config: Config
+    schema: Schema
+    folder: Path | None
+    weights: Weights = field(repr=False)
+    states: dict[str, State] = field(repr=False)
+    summary: dict[str, Any] = field(default_factory=dict)
+    rounds: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    site_scores: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+
+    def tensors(self, site: str | None = None) -> Tensors | None:
+        """A model in the form in which methods handle it."""
+        if site is None:
+            return models(self._latest(), self.weights)["global"]
+        return self.states[site].shared | self.states[site].personal
+
+    def state_dict(self, site: str | None = None) -> Tensors | None:
+        """The global weights (None under local and fedper), or those that a site ends with."""
+        tensors = self.tensors(site)
+        return None if tensors is None else self.weights.export(tensors)
+
+    def model(self, site: str | None = None) -> nn.Module:
+        """The global model or a site's own, as a new module on the CPU, ready to predict."""
+        state = self.tensors(site)
+        if state is None:
+            raise ConfigError("This method has no global model. Name a site, as in model('north').")
+        return self.weights.module(state).eval()
+
+    @property
+    def scaling(self) -> Tensors:
+        """The mean and std of each column or channel. Empty for data that came from Python."""
+        return self._latest().scaling
+
+    def standardise(self, inputs: torch.Tensor) -> torch.Tensor:
+        """A batch of raw inputs, scaled as they were for training."""
+        return scaling.standardise(self.scaling, inputs) if self.scaling else inputs
+
+    def save(self, folder: RunFolder) -> None:
+        """Each model gets all that it takes to predict, so its folder can travel alone."""
+        card = {"format": FORMAT, "model": self.config.model.name, **asdict(self.schema)}
+        card["scaling"] = {name: part.tolist() for name, part in self.scaling.items()} or None
+        places = {site: folder.path / "sites" / name for site, name in folder.names.items()}
+        for site, place in [(None, folder.path / "global"), *places.items()]:
+            if (state := self.tensors(site)) is None:
+                continue
+            scores = self.site_scores.get(site) if site else None
+            with writing(place):
+                self._replace(place, state, card | {"site": site, "scores": scores})
+
+    def _replace(self, place: Path, state: Tensors, card: dict[str, Any]) -> None:
+        """The model that is there stays whole until every file of the new one is written."""
+        draft = place / ".part"
+        draft.mkdir(parents=True, exist_ok=True)
+        try:
+            self.weights.save(state, draft)
+            write_json(draft / CARD, card)
+            for file in list(draft.iterdir()):
+                file.replace(place / file.name)
+        finally:
+            shutil.rmtree(draft)
+
+    def _latest(self) -> State:
+        return max(self.states.values(), key=lambda state: state.round)

@@ -1,0 +1,1 @@
+"""The commands around a run: plan, sweep, audit and predict."""

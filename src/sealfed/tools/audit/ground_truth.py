@@ -1,0 +1,59 @@
+"""What the site really trained on. This scores the attacks, which never see it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sealfed.base import seeds
+from sealfed.base.arrays import Tensors
+from sealfed.base.errors import DataError
+from sealfed.config.registry import METHODS
+from sealfed.config.settings import Config
+from sealfed.data import scaling
+from sealfed.data.examples import Examples
+from sealfed.data.schema import Schema
+from sealfed.output.run_folder import CARD, read_json
+from sealfed.runtime.study import local_data_of
+
+
+@dataclass(frozen=True)
+class Truth:
+    examples: Examples
+    rows: torch.Tensor  # Those behind the update.
+    others: list[Examples]  # The other sites', from which a blind guess is made.
+    schema: Schema
+    scaling: Tensors
+
+
+def of_update(
+    folder: Path, config: Config, sites: Mapping[str, Any] | None, number: int, site: str
+) -> Truth:
+    if (file := next(folder.glob(f"sites/*/{CARD}"), None)) is None:
+        raise DataError(f"{folder} has no site's model, so it is not a finished simulation.")
+    card = read_json(file)
+    local_data, schema = local_data_of(config, sites), Schema.parse(card)
+    data = local_data.examples(schema)
+    trained = (read_json(folder / "summary.json").get("data") or {}).get("train")
+    if site not in data or trained not in (None, sum(len(each.train) for each in data.values())):
+        raise DataError("The data is no longer what the run was trained on.")
+    scaled = {name: torch.tensor(part) for name, part in (card["scaling"] or {}).items()}
+    parts = {name: scaling.applied(scaled, each.train) for name, each in data.items()}
+    own = parts.pop(site)
+    return Truth(own, _rows(config, len(own), number, site), list(parts.values()), schema, scaled)
+
+
+def _rows(config: Config, size: int, number: int, site: str) -> torch.Tensor:
+    """A built-in method's first draw shuffles the rows. Private batches follow no seed."""
+    steps = config.train.steps
+    if (
+        not steps
+        or config.privacy.on
+        or config.method.name not in METHODS
+        or config.method.name == "nbafl"
+    ):
+        return torch.arange(size)
+    random = torch.Generator().manual_seed(seeds.derive(config.seed, site, number, 0))
+    return torch.randperm(size, generator=random)[: steps * config.train.batch_size]

@@ -1,0 +1,102 @@
+"""One audit, from a run's folder to audit.json and its page."""
+
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sealfed.base.errors import ConfigError, DataError
+from sealfed.config.settings import Config
+from sealfed.output.reports import page
+from sealfed.output.run_folder import (
+    AUDIT,
+    AUDIT_PAGE,
+    FORMAT,
+    from_python,
+    read_config,
+    write_json,
+)
+from sealfed.runtime.site_host import deterministic
+from sealfed.tools.audit import ground_truth, verdict
+from sealfed.tools.audit.findings import Finding
+from sealfed.tools.audit.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+
+def audit(
+    folder: str | Path,
+    *,
+    site: str | None = None,
+    round: int | None = None,
+    sites: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Attack one site's update of one round, and return the contents of audit.json.
+
+    `sites` is the data of a run that got it from Python. It only scores the attacks.
+    """
+    started, folder = time.perf_counter(), Path(folder)
+    transcript, config = Transcript(folder), read_config(folder)
+    # While B is zero, A does not move, and B is zero until a new adapter's first step.
+    is_new_adapter = config.model.pretrained and not config.model.adapter
+    number, site = transcript.pick(round, site, usual=1 + is_new_adapter)
+    findings, unscored = [], None
+    with deterministic():
+        try:
+            if sites is None and "sites" in from_python(folder):
+                raise DataError("The data came from Python. Pass it to sealfed.audit as sites=.")
+            known = ground_truth.of_update(folder, config, sites, number, site)
+        except (ConfigError, DataError) as error:
+            unscored = str(error)
+            log.warning("Without the sites' data there is only the inventory. %s", error)
+        else:
+            findings = _findings(config, transcript, number, site, known)
+
+    attacks = [finding.public() for finding in findings]
+    blind = attacks.pop() if attacks else None
+    inventory = [seen.described() for seen in transcript.messages]
+    readable = sum(seen["readable_values"] for seen in inventory if seen["direction"] == "up")
+    result = {
+        "format": FORMAT,
+        "site": site,
+        "round": number,
+        "examples": None if unscored else len(known.rows),
+        "leak": any(verdict.beats(each, blind) for each in attacks if blind),
+        "verdict": verdict.sentence(attacks, blind, readable),
+        "notes": [verdict.CAVEAT, verdict.PRIVATE],
+        "unscored": unscored,
+        "attacks": attacks,
+        "blind_guess": blind,
+        "readable_values": readable,
+        "seconds": time.perf_counter() - started,
+        "inventory": inventory,
+    }
+    write_json(folder / AUDIT, result)
+    tables = {"scores": verdict.scores(result), "inventory": verdict.inventory(result)}
+    title = f"What the server could recover from {site}, in round {number}"
+    page.write(
+        folder / AUDIT_PAGE,
+        "audit.html",
+        private=True,
+        title=title,
+        audit=result,
+        findings=findings,
+        **tables,
+    )
+    return result
+
+
+def _findings(
+    config: Config, transcript: Transcript, number: int, site: str, known: ground_truth.Truth
+) -> list[Finding]:
+    # Imported here, since transformers is slow to import.
+    if config.model.pretrained:
+        from sealfed.tools.audit import text_attacks
+
+        return text_attacks.score(
+            config, text_attacks.attack(config, transcript, number, site), known
+        )
+    from sealfed.tools.audit import input_attacks
+
+    return input_attacks.score(input_attacks.attack(transcript, number, site), known)

@@ -1,0 +1,137 @@
+"""A language model known by its config.json alone: no weights are fetched, and no tokenizer."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from sealfed.base.arrays import Tensors
+from sealfed.config.settings import Config, DataConfig
+from sealfed.data.examples import Examples
+from sealfed.learning import training
+from sealfed.learning.language import forms, pretrained
+from sealfed.learning.language.calibration import Seen
+from sealfed.learning.language.corpus import Corpus
+from sealfed.learning.language.passages import Passage, Passages
+from sealfed.learning.language.pretrained import Base
+from sealfed.learning.language.tuner import Tuner
+from sealfed.tools.plan.dry_run import StandIn
+
+_LARGEST_TO_LOAD = 10**9  # Bytes of weights.
+_LETTERS_TO_A_TOKEN = 4
+
+
+def is_at_hand(name: str) -> bool:
+    """Whether the model is small and already on this machine, so that it can be timed."""
+    file = Path(name, "model.safetensors")
+    if not Path(name).is_dir():
+        with pretrained.loading("model.name", name):
+            file = Path(str(huggingface_hub.try_to_load_from_cache(name, file.name)))
+    return file.is_file() and file.stat().st_size < _LARGEST_TO_LOAD
+
+
+def use_in(corpus: Corpus, config: Config) -> None:
+    name = config.model.name or ""
+    with pretrained.loading("model.name", name):
+        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    device = training.device(config.train.device)
+    corpus.base = base = _Outline.sized(name, None, settings, config.model, device)
+    vars(corpus)["encoder"] = _Guesser(corpus.form, base.max_length)
+
+
+class Sketched(StandIn):
+    """It cannot run the model, so every layer looks alike to it and gets the full quota."""
+
+    def rehearse(self, examples: Examples) -> None:
+        pass
+
+    def observe(self, state: Tensors, examples: Examples, rows: int) -> Seen:
+        layers = self.adapter.layers
+        norms = {name: np.ones(layer.in_features) for name, layer in layers.items()}
+        return Seen([np.eye(4)], dict.fromkeys(layers, 0), norms)
+
+
+def size(tuner: Tuner, config: Config, longest: int) -> dict[str, int]:
+    """Parameters, and bytes of memory for training on a batch of the longest examples."""
+    network, width = tuner.network, tuner.base.dtype.itemsize
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    trained = sum(parameter.numel() for parameter in tuner.adapter.parameters.values())
+    text = network.config.get_text_config()
+    tokens = longest * min(config.train.batch_size, config.train.micro_batch_size or 2**20)
+    # Backward keeps about one value for each output of a linear layer, and as many again as the
+    # model is wide for each normalisation, rotation and adapter.
+    kept = sum(outputs for _, outputs in _linear(tuner)) * 1.5
+    kept += (6 * text.num_hidden_layers) * text.hidden_size
+    if config.train.gradient_checkpointing:
+        kept = kept / text.num_hidden_layers + text.hidden_size * text.num_hidden_layers
+    logits = 0 if network.get_output_embeddings() is None else 3 * 4 * text.vocab_size
+    memory = {
+        "weights": (parameters - trained) * width,
+        "adapter": trained * 4 * (4 if config.train.optimizer == "adamw" else 3),
+        "activations": round(tokens * (kept * width + logits)),
+    }
+    return {"parameters": parameters - trained, **memory, "memory": sum(memory.values())}
+
+
+def seconds_for_a_token(tuner: Tuner, device: torch.device) -> float:
+    """Forward, from this machine's speed at multiplying matrices. Backward takes as long again."""
+    square = torch.ones(1024, 1024, dtype=tuner.base.dtype, device=device)
+    float((square @ square)[0, 0])
+    started = time.perf_counter()
+    float((square @ square @ square)[0, 0])
+    products = sum(inputs * outputs for inputs, outputs in _linear(tuner))
+    return (time.perf_counter() - started) / (2 * 1024**3) * products
+
+
+def _linear(tuner: Tuner) -> list[tuple[int, int]]:
+    """Inputs and outputs."""
+    layers = list(tuner.network.base_model.modules())
+    usual = [(each.in_features, each.out_features) for each in layers if type(each) is nn.Linear]
+    return usual + [(each.nx, each.nf) for each in layers if isinstance(each, Conv1D)]
+
+
+class _Outline(Base):
+    def load(self, labels: Any) -> tuple[Any, list[str]]:
+        """Each frozen weight is one zero, seen through a stride of 0."""
+        kind = transformers.AutoModelForCausalLM
+        with pretrained.loading("model.name", self.name), torch.device("meta"):
+            settings = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            if labels:
+                kind, settings.num_labels = (
+                    transformers.AutoModelForSequenceClassification,
+                    len(labels),
+                )
+            model = kind.from_config(settings, trust_remote_code=False)
+        head = pretrained.head_of(model) if labels else []
+        zeros: dict[torch.Tensor, nn.Parameter] = {}
+        for path, module in model.named_modules():
+            for name, old in [*module.named_parameters(recurse=False)]:
+                zero = torch.zeros((), dtype=self.dtype).expand(old.shape)
+                zero = zero.contiguous() if path.split(".")[0] in head else zero
+                setattr(module, name, zeros.setdefault(old, nn.Parameter(zero)))
+            for name, old in [*module.named_buffers(recurse=False)]:
+                setattr(module, name, torch.zeros((), dtype=old.dtype).expand(old.shape))
+        return model, head
+
+
+@dataclass
+class _Guesser:
+    """Passages of about the right length."""
+
+    form: DataConfig
+    limit: int
+
+    def passages(self, table: pd.DataFrame, labels: Any) -> Passages:
+        columns = table[forms.needed(self.form)].astype(str)
+        letters = sum(columns[name].str.len().fillna(0).to_numpy(int) for name in columns)
+        blank = np.zeros(self.limit, np.int32)
+        lengths = np.clip(np.asarray(letters) // _LETTERS_TO_A_TOKEN, 1, self.limit)
+        return Passages([Passage(blank[:length], blank[:length]) for length in lengths])

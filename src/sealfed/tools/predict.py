@@ -1,0 +1,173 @@
+"""Using a model that a run saved."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pandas as pd
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from sealfed.base.errors import ConfigError, DataError
+from sealfed.base.wording import suggestion
+from sealfed.config.settings import Config, DataConfig
+from sealfed.data import file_data, predictions, scaling
+from sealfed.data.readers import sources
+from sealfed.data.readers.sheets import Reading
+from sealfed.data.schema import Schema
+from sealfed.learning import models, training
+from sealfed.learning.models import Builder
+from sealfed.output.run_folder import CARD, FORMAT
+
+_VALUES_AT_ONCE = 2**17
+
+
+def predict(
+    folder: str | Path,
+    rows: Any,
+    *,
+    site: str | None = None,
+    model: str | Builder | None = None,
+    overrides: Iterable[str] = (),
+) -> pd.DataFrame:
+    """The rows, each with a `prediction` and, from a classifier, a `probability_LABEL` a label.
+
+    `folder` is a run's, or one of its models'. `rows` is a path, as in data.path, or a table.
+    `model` takes the place of the run's model.name, if that has moved or came from Python.
+    `overrides` are "key=value", for a file that is saved otherwise than the training data was.
+
+    Labels that spell whole numbers or truth values come back as such, unless `rows` is a table
+    whose own label column holds text. Others are numbers only if that column holds numbers.
+    """
+    table, schema = predict_as_spelt(folder, rows, site=site, model=model, overrides=overrides)
+    if not schema.labels:
+        return table
+    # A label that is named "prediction" has made way for ours.
+    name = "input_prediction" if schema.label == "prediction" else schema.label
+    given = table.get(name)
+    holds_text = given is not None and any(isinstance(cell, str) for cell in given.dropna().head(1))
+    if holds_text and not isinstance(rows, str | Path):
+        typed = list(map(str, schema.labels))
+    else:
+        typed = predictions.typed(schema.labels, fractions=given is not None and not holds_text)
+    table["prediction"] = table["prediction"].map(dict(zip(schema.labels, typed, strict=True)))
+    if holds_text and not isinstance(typed[0], str):
+        table[name] = predictions.typed_like(given, typed)
+    return table
+
+
+def predict_as_spelt(
+    folder: str | Path,
+    rows: Any,
+    *,
+    site: str | None,
+    model: str | Builder | None,
+    overrides: Iterable[str],
+) -> tuple[pd.DataFrame, Schema]:
+    """As `predict`, with each label as the training data spelt it, and the model's schema."""
+    place = _model_folder(Path(folder), site)
+    card, schema = _card(place / CARD)
+    if not schema.features:
+        raise ConfigError(
+            "This run's data came from Python, so it has no columns to read. "
+            "Load its model.safetensors into your model, and call that."
+        )
+    settings = {"data": schema.reading, **(schema.language or {})}
+    if schema.language:
+        settings["model"] |= {"adapter": place.resolve()} | ({"name": model} if model else {})
+    config = Config.changed(settings, overrides)
+    table = _table(rows, schema, config.data)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        if schema.language:
+            from sealfed.learning.language import prediction
+
+            found = prediction.predict(config, schema, table)
+        else:
+            network = _network(place, model or card["model"], schema)
+            network.to(training.device(config.train.device))
+            found = _outputs(network, card["scaling"], schema, table, config.data)
+    plain = [name for name in table if all(map(_is_plain, table[name].dropna().head(1)))]
+    shown = table[plain].rename(columns=lambda name: f"input_{name}" if name in found else name)
+    result = pd.concat([shown.reset_index(drop=True), found], axis=1)
+    return (result.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else result), schema
+
+
+def _is_plain(cell: object) -> bool:
+    return pd.api.types.is_scalar(cell) and not isinstance(cell, bytes)
+
+
+def _table(rows: Any, schema: Schema, config: DataConfig) -> pd.DataFrame:
+    features = schema.features or []
+    if isinstance(rows, str | Path):
+        table = sources.read(
+            str(rows), Reading(config, features, bool(schema.language)), "test"
+        ).rows
+    else:
+        table = sources.joined({"The table": sources.from_python(rows)}, features)
+    if schema.kind == "image" and features[0] not in table:
+        table = table.rename(columns={"image": features[0]})
+    sources.require(table, features)
+    return table
+
+
+def _network(place: Path, source: str | Builder | None, schema: Schema) -> nn.Module:
+    if source is None:
+        raise ConfigError(
+            "This run's model came from Python. Give it again, with --model or model=."
+        )
+    network = models.build(models.resolve(source), schema)
+    try:
+        network.load_state_dict(safetensors.torch.load_file(place / "model.safetensors"))
+    except (RuntimeError, SafetensorError) as error:
+        raise DataError(
+            f"The weights in {place} cannot be loaded into the model. {error}"
+        ) from None
+    return network.eval()
+
+
+def _outputs(
+    network: nn.Module, moments: Any, schema: Schema, table: pd.DataFrame, config: DataConfig
+) -> pd.DataFrame:
+    inputs = file_data.inputs_for(schema, table, config).encoded(schema, warn=True)
+    scale = {name: torch.tensor(values) for name, values in (moments or {}).items()}
+    weight, parts = next(network.parameters()), []
+    for rows in torch.arange(len(table)).split(max(1, _VALUES_AT_ONCE // math.prod(schema.shape))):
+        batch = scaling.standardise(scale, inputs(rows)) if scale else inputs(rows)
+        parts.append(
+            network(batch.to(weight if batch.is_floating_point() else weight.device)).cpu()
+        )
+    if schema.target:
+        return predictions.quantities(torch.cat(parts), *schema.target)
+    return predictions.classes(torch.cat(parts), schema.labels or [])
+
+
+def _model_folder(folder: Path, site: str | None) -> Path:
+    if (folder / CARD).is_file() and site is None:
+        return folder
+    sites = {unquote(card.parent.name): card.parent for card in folder.glob(f"sites/*/{CARD}")}
+    if site is None and (folder / "global" / CARD).is_file():
+        return folder / "global"
+    if site in sites:
+        return sites[site]
+    if not sites:
+        raise ConfigError(f"{folder} is not the folder of a run that saved its models.")
+    if site is None:
+        raise ConfigError(
+            f'This run has no global model. Name a site, as in --site "{min(sites)}".'
+        )
+    raise ConfigError(f'The run has no site "{site}".{suggestion(site, sites)}')
+
+
+def _card(file: Path) -> tuple[dict[str, Any], Schema]:
+    try:
+        card = dict(json.loads(file.read_text(encoding="utf-8")))
+        if card["format"] in range(1, FORMAT + 1):
+            return card, Schema.parse(card)
+    except (KeyError, RecursionError, TypeError, ValueError):
+        raise DataError(f"{file} is damaged.") from None
+    raise DataError(f"{file} is in format {card['format']}, which needs a later sealfed.")
