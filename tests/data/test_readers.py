@@ -16,7 +16,7 @@ import pytest
 from sealfed import DataError
 from sealfed.config.settings import DataConfig
 from sealfed.data.readers import sources
-from sealfed.data.readers.sheets import NOTES, Reading
+from sealfed.data.readers.sheets import NOTES, ReadOptions
 
 NAMES = ["age", "town", "dose", "label"]
 CELLS = [["20", "New York", "0.5", "0"], ["31", "Rome", "?", "1"], ["42", "Oslo", "2", "0"]]
@@ -33,7 +33,7 @@ def elsewhere(tmp_path, monkeypatch):
 def read(path, content=None, **settings):
     if content is not None:
         Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
-    return sources.read(path, Reading(DataConfig(**settings), ["label"]))
+    return sources.read(path, ReadOptions(DataConfig(**settings), ["label"]))
 
 
 def cells(*arguments, **settings):

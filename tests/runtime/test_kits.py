@@ -161,7 +161,7 @@ def test_large_replies_arrive_whole_two_at_a_time_and_only_from_their_own_site(m
         found = {}
         for site, reply in post(message, SITES):
             found[site] = bytes(reply)
-            assert sum(letter.reply is not None for letter in post._letters.values()) <= 2
+            assert sum(letter.reply is not None for letter in post._pending.values()) <= 2
     assert [each.result() for each in answers] == [None] * 3
     assert found == {site: site.encode() + message for site in SITES}
 

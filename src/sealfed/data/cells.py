@@ -16,8 +16,8 @@ from sealfed.base.errors import DataError
 from sealfed.base.wording import at, loosely
 from sealfed.config.settings import DataConfig
 
-Rows = NDArray[np.intp]
-Mask = NDArray[np.bool_]
+RowIndices = NDArray[np.intp]
+RowMask = NDArray[np.bool_]
 
 UNKNOWN = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?")
 # Among numbers these are gaps too. Among words they may be values, so they are kept as such.
@@ -44,7 +44,7 @@ class Column:
             plain = self._each(_numbers(self._texts), np.nan)
         gone = np.isin(plain, _numbers(pd.Series(list(self._missing), dtype=str)))
         self.numbers: Floats = np.where(gone, np.nan, plain)
-        self._matches: dict[str, Mask] = {}
+        self._matches: dict[str, RowMask] = {}
 
     @classmethod
     def of(cls, table: pd.DataFrame, name: str, config: DataConfig) -> "Column":
@@ -63,7 +63,7 @@ class Column:
         return keys(self._texts)
 
     @cached_property
-    def codes(self) -> Rows:
+    def codes(self) -> RowIndices:
         """Each row's place among the distinct values, or -1 where it is missing."""
         gone = self._texts == ""
         if self._missing:
@@ -71,7 +71,7 @@ class Column:
         return self._each(np.where(gone, -1, np.arange(len(gone))), -1)
 
     @cached_property
-    def merged(self) -> tuple[Rows, NDArray[Any]]:
+    def merged(self) -> tuple[RowIndices, NDArray[Any]]:
         """As `codes` and `keys`, with the spellings of one value taken together."""
         places, distinct = pd.factorize(self.keys)
         return np.append(places, -1)[self.codes], distinct
@@ -94,7 +94,7 @@ class Column:
         return np.where(self.codes < 0, np.nan, truths)
 
     @cached_property
-    def words(self) -> Mask:
+    def words(self) -> RowMask:
         """The rows that hold something, but neither a number nor a truth value."""
         if self.is_plain:
             return np.broadcast_to(False, len(self.cells))
@@ -102,7 +102,7 @@ class Column:
         return np.asarray(filled & np.isnan(self.numbers) & np.isnan(self.truths))
 
     @cached_property
-    def formatted(self) -> Mask:
+    def formatted(self) -> RowMask:
         """Words that are meant as numbers, such as "$1,200" and "5%"."""
         if self.is_plain:
             return self.words
@@ -110,21 +110,21 @@ class Column:
             self.words & self._each(self._texts.str.fullmatch(_DRESSED_NUMBER), False)
         )
 
-    def holds(self, texts: Collection[str]) -> Mask:
+    def holds(self, texts: Collection[str]) -> RowMask:
         return self._each(self._texts.str.lower().isin(texts), False)
 
-    def matches(self, pattern: str) -> Mask:
+    def matches(self, pattern: str) -> RowMask:
         """The rows in whose text the pattern is found, in either case."""
         if pattern not in self._matches:
             found = pc.match_substring_regex(pa.array(self._texts), pattern, ignore_case=True)
             self._matches[pattern] = self._each(np.asarray(found), False)
         return self._matches[pattern]
 
-    def keys_at(self, rows: Rows) -> list[str]:
+    def keys_at(self, rows: RowIndices) -> list[str]:
         """The distinct values of these rows."""
         return list(dict.fromkeys(self.keys[[c for c in np.unique(self.codes[rows]) if c >= 0]]))
 
-    def positions(self, known: list[str]) -> Rows:
+    def positions(self, known: list[str]) -> RowIndices:
         """Each row's place among the `known` keys, or -1."""
         found = pd.Index(known, dtype=object).get_indexer(self.keys)
         return np.asarray(np.append(found, -1)[self.codes])
@@ -154,7 +154,7 @@ class Column:
         return np.where(np.isnan(self.numbers), self.truths, self.numbers)
 
     @cached_property
-    def _distinct(self) -> tuple[Rows, list[Any]]:
+    def _distinct(self) -> tuple[RowIndices, list[Any]]:
         try:
             codes, values = pd.factorize(self.cells)
         except TypeError:  # Lists and dicts.

@@ -74,7 +74,7 @@ class FromDataset(Examples):
 
 
 @dataclass
-class Selection(Examples):
+class TableSubset(Examples):
     """Some rows of a table that all of a process's sites draw on."""
 
     inputs: Inputs

@@ -16,12 +16,12 @@ from sealfed.data import images, partition
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.cells import Column
-from sealfed.data.examples import Selection, SiteData
-from sealfed.data.hashed_text import HashedText
-from sealfed.data.images import Images
+from sealfed.data.examples import SiteData, TableSubset
+from sealfed.data.hashed_text import TextInputs
+from sealfed.data.images import ImageInputs
 from sealfed.data.readers import sources
 from sealfed.data.schema import Schema
-from sealfed.data.tables import Table
+from sealfed.data.tables import TabularInputs
 from sealfed.data.targets import Targets
 
 # The settings that it takes to read new rows as the training rows were read.
@@ -53,8 +53,8 @@ class FileData:
             )
         self._offered = data.features or [name for name in table if name not in roles]
         self._inputs = _inputs(table, self._offered, config)
-        self.terms: dict[str, Any] = {"the kind of input": type(self._inputs).__name__.lower()}
-        if isinstance(self._inputs, Table):
+        self.terms: dict[str, Any] = {"the kind of input": self._inputs.kind}
+        if isinstance(self._inputs, TabularInputs):
             self.terms |= {f'the column "{loosely(name)}"': "present" for name in self._offered}
         self._targets = Targets(table[label], data)
         self._reading = data.model_dump(include=READING, exclude_defaults=True)
@@ -66,13 +66,13 @@ class FileData:
         return self.pool.digest(name, [*self._inputs.names, self._targets.name])
 
     def disclosed(self) -> dict[str, list[str]]:
-        found = dict(self._inputs.disclosed) if isinstance(self._inputs, Table) else {}
+        found = dict(self._inputs.disclosed) if isinstance(self._inputs, TabularInputs) else {}
         found[self._targets.name] = self._targets.disclosed
         return {name: sorted(values) for name, values in found.items() if values}
 
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
         # The labels come first, so that a site with other labels stops before it offers more.
-        site, tabular = self.pool.holder(name), isinstance(self._inputs, Table)
+        site, tabular = self.pool.site_rows(name), isinstance(self._inputs, TabularInputs)
         label = yield from self._targets.agree(site, budget, tabular=tabular)
         inputs, scale = yield from self._inputs.agree(site, budget)
         return Schema(**inputs, **label), scale
@@ -95,12 +95,12 @@ class FileData:
     def examples(self, schema: Schema) -> dict[str, SiteData]:
         inputs, (targets, known) = self._inputs.encoded(schema), self._targets.encoded(schema)
         self._targets.check(schema, self.pool.sites)
-        if isinstance(self._inputs, Table):
+        if isinstance(self._inputs, TabularInputs):
             self._inputs.check(schema, self.pool.sites)
         self.left_out[UNSEEN_LABEL] = int(np.count_nonzero(~known))
         return {
             name: SiteData(
-                *(Selection(inputs, targets, torch.from_numpy(r[known[r]])) for r in parts)
+                *(TableSubset(inputs, targets, torch.from_numpy(r[known[r]])) for r in parts)
             )
             for name, parts in self.pool.sites.items()
         }
@@ -108,17 +108,19 @@ class FileData:
 
 def inputs_for(
     schema: Schema, table: pd.DataFrame, config: DataConfig
-) -> Table | Images | HashedText:
+) -> TabularInputs | ImageInputs | TextInputs:
     """New rows, as inputs of the kind that a model was trained on."""
     names = schema.features or []
     if schema.kind == "image":
-        return Images(table[names[0]], config.images, None)
+        return ImageInputs(table[names[0]], config.images, None)
     if schema.kind == "text":
-        return HashedText(table[names[0]], schema.shape[0], schema.vocabulary or 0)
-    return Table(table, names, config)
+        return TextInputs(table[names[0]], schema.shape[0], schema.vocabulary or 0)
+    return TabularInputs(table, names, config)
 
 
-def _inputs(table: pd.DataFrame, names: list[str], config: Config) -> Table | Images | HashedText:
+def _inputs(
+    table: pd.DataFrame, names: list[str], config: Config
+) -> TabularInputs | ImageInputs | TextInputs:
     data, model = config.data, config.model.name
     if not names:
         raise DataError("The data has no column to learn from, beside the label and the site.")
@@ -131,7 +133,7 @@ def _inputs(table: pd.DataFrame, names: list[str], config: Config) -> Table | Im
         if len(chosen) != 1:
             raise ConfigError("This model reads one column of text. Name it in data.text.")
         length = config.model.max_length or (_SENT140_WORDS if model == "leaf-sent140" else _WORDS)
-        return HashedText(table[chosen[0]], length, config.model.vocabulary)
+        return TextInputs(table[chosen[0]], length, config.model.vocabulary)
 
     def is_picture(name: str) -> bool:
         return images.holds_images(
@@ -143,5 +145,5 @@ def _inputs(table: pd.DataFrame, names: list[str], config: Config) -> Table | Im
         raise DataError(f"The columns {pictures} all hold images. Name one in data.features.")
     if pictures:
         size = data.image_size or ([_CELEBA_SIZE] if model == "leaf-celeba" else None)
-        return Images(table[pictures[0]], data.images, size)
-    return Table(table, names, data)
+        return ImageInputs(table[pictures[0]], data.images, size)
+    return TabularInputs(table, names, data)

@@ -25,7 +25,9 @@ WORD = f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+"
 _TOKEN = re.compile(rf"{WORD}|[^\w\s]")
 
 
-class HashedText:
+class TextInputs:
+    kind = "hashedtext"
+
     def __init__(self, column: pd.Series, length: int, vocabulary: int) -> None:
         self._column, self._length, self._vocabulary = column, length, vocabulary
         self.names = [str(column.name)]

@@ -21,7 +21,7 @@ from sealfed.data import scaling
 from sealfed.data.agreement import scales, secure_sums
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.cells import Rows
+from sealfed.data.cells import RowIndices
 from sealfed.data.examples import Inputs
 from sealfed.data.readers.layouts import IMAGES
 from sealfed.data.schema import Schema
@@ -50,7 +50,9 @@ def holds_images(column: pd.Series, folder: str | None, *, surely: bool = False)
     return False
 
 
-class Images:
+class ImageInputs:
+    kind = "images"
+
     def __init__(self, column: pd.Series, folder: str | None, size: list[int] | None) -> None:
         self._cells, self._places, self._size = column.tolist(), column.index, size
         self.names, self._folder, self._homes = [str(column.name)], folder, dict[str, Path]()
@@ -75,7 +77,7 @@ class Images:
         fields = {"kind": "image", "shape": shape, "features": self.names}
         return fields, {"mean": torch.tensor(mean).float(), "std": torch.tensor(std).float()}
 
-    def _shape(self, rows: Rows, private: bool) -> secure_sums.Summing[tuple[int, ...]]:
+    def _shape(self, rows: RowIndices, private: bool) -> secure_sums.Summing[tuple[int, ...]]:
         """Images keep their size if all have the same and it is small. Only headers are read."""
         forms = np.zeros((len(rows), 3))
         for form, row in zip(forms, rows.tolist(), strict=True):

@@ -13,12 +13,12 @@ from sealfed.base.errors import ConfigError, DataError
 from sealfed.config.settings import Config, DataConfig
 from sealfed.data import hashing, splits, targets
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.cells import Column, Rows
+from sealfed.data.cells import Column, RowIndices
 from sealfed.data.readers import sources
-from sealfed.data.readers.sheets import Reading
-from sealfed.data.readers.sources import Table
+from sealfed.data.readers.sheets import ReadOptions
+from sealfed.data.readers.sources import LoadedTable
 
-Parts = dict[str, tuple[Rows, Rows]]
+Parts = dict[str, tuple[RowIndices, RowIndices]]
 
 
 @dataclass
@@ -26,9 +26,9 @@ class Partition:
     table: pd.DataFrame
     sites: Parts
     left_out: Counter[str] = field(default_factory=Counter)
-    groups: Rows | None = None
+    groups: RowIndices | None = None
 
-    def holder(self, site: str) -> SiteRows:
+    def site_rows(self, site: str) -> SiteRows:
         return SiteRows(site, self.sites[site][0], self.groups)
 
     def digest(self, site: str, columns: Iterable[str]) -> str:
@@ -40,20 +40,22 @@ class Partition:
         return content.hexdigest()
 
 
-def read(config: DataConfig, expected: Iterable[str], *, as_text: bool = False) -> list[Table]:
+def read(
+    config: DataConfig, expected: Iterable[str], *, as_text: bool = False
+) -> list[LoadedTable]:
     """The table at data.path, and that at data.test if there is one."""
     if config.path is None:
         raise ConfigError("data.path is missing. Name a file, a folder or a glob.")
     names = [*expected, *filter(None, [config.site, config.group])]
-    tables = [sources.read(config.path, Reading(config, names, as_text))]
+    tables = [sources.read(config.path, ReadOptions(config, names, as_text))]
     if config.test:
-        reading = Reading(config, [*names, *tables[0].rows], as_text)
+        reading = ReadOptions(config, [*names, *tables[0].rows], as_text)
         tables.append(sources.read(config.test, reading, "test"))
     return tables
 
 
 def divide(
-    tables: list[Table], study: Config, label: str | None, own: str | None = None
+    tables: list[LoadedTable], study: Config, label: str | None, own: str | None = None
 ) -> Partition:
     """Only the rows that some site will use are kept. A deployed site, `own`, has them all."""
     config, seed = study.data, study.seed
@@ -134,7 +136,7 @@ def _own_rows(
 
 def _groups(
     table: pd.DataFrame, config: DataConfig, row_names: list[str] | None
-) -> tuple[Rows, list[str]]:
+) -> tuple[RowIndices, list[str]]:
     """Each row's group, and the groups' names if they have any. A row without one is its own."""
     if not config.group:
         return np.arange(len(table)), row_names or []
@@ -148,7 +150,7 @@ def _groups(
 
 def _by_owner(
     table: pd.DataFrame, owner: str | None, config: DataConfig, left_out: Counter[str]
-) -> dict[str, Rows]:
+) -> dict[str, RowIndices]:
     names = splits.names_in(table[owner]) if owner else splits.file_names(table)
     if (count := names.nunique()) < (config.sites or 2):
         where = f'Column "{owner}" names' if owner else "One site per file makes"
@@ -169,7 +171,7 @@ def _dealt(
     config: DataConfig,
     sites: list[str],
     left_out: Counter[str],
-) -> dict[str, Rows]:
+) -> dict[str, RowIndices]:
     """A given test set goes to the sites that it names. If it names none, all get a share."""
     if len(sites) > 1 and not config.split and (owner is None or owner in test):
         names = splits.names_in(test[owner]) if owner else splits.file_names(test)

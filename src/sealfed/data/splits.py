@@ -9,7 +9,7 @@ from sealfed.base import seeds
 from sealfed.base.arrays import Floats
 from sealfed.base.errors import DataError
 from sealfed.config.settings import DataConfig
-from sealfed.data.cells import Rows
+from sealfed.data.cells import RowIndices
 from sealfed.data.readers import sources
 from sealfed.data.readers.layouts import SPLIT_NAMES
 
@@ -47,7 +47,7 @@ def file_names(table: pd.DataFrame) -> pd.Series:
     return pd.Series(np.array(names, object)[codes], table.index)
 
 
-def by_name(names: pd.Series, most: int | None = None) -> dict[str, Rows]:
+def by_name(names: pd.Series, most: int | None = None) -> dict[str, RowIndices]:
     """The largest sites, or all."""
     codes, values = pd.factorize(names, sort=True)
     sites = sorted(zip(values, _groups(codes), strict=True), key=lambda site: _order(*site))
@@ -55,8 +55,12 @@ def by_name(names: pd.Series, most: int | None = None) -> dict[str, Rows]:
 
 
 def at_random(
-    strata: Rows, groups: Rows, config: DataConfig, seed: int, draws: Floats | None = None
-) -> dict[str, Rows]:
+    strata: RowIndices,
+    groups: RowIndices,
+    config: DataConfig,
+    seed: int,
+    draws: Floats | None = None,
+) -> dict[str, RowIndices]:
     """A group's rows stay together. With `draws`, its site follows from its own draw."""
     count, random = (
         config.sites or _DEFAULT_SITES,
@@ -75,7 +79,7 @@ def at_random(
     return {f"site-{n:0{digits}}": rows for n, rows in enumerate(_groups(owners[groups]), 1)}
 
 
-def hold_out(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
+def hold_out(rows: RowIndices, share: float, seed: int) -> tuple[RowIndices, RowIndices]:
     """Training and test rows. At least one is left to train on."""
     shuffled = np.random.default_rng(seed).permutation(rows)
     held = min(round(share * len(rows)), len(rows) - 1)
@@ -87,13 +91,13 @@ def draws(names: list[str], purpose: str, seed: int) -> Floats:
     return np.array([seeds.derive(seed, purpose, name) / 2**63 for name in names])
 
 
-def _order(name: str, rows: Rows) -> tuple[int, float, str]:
+def _order(name: str, rows: RowIndices) -> tuple[int, float, str]:
     return -len(rows), int(name) if name.isdecimal() else np.inf, name
 
 
 def _dirichlet(
-    labels: Rows, count: int, alpha: float, random: np.random.Generator, draws: Floats | None
-) -> Rows:
+    labels: RowIndices, count: int, alpha: float, random: np.random.Generator, draws: Floats | None
+) -> RowIndices:
     """Each class is dealt out in shares drawn from Dirichlet(alpha), until no site is empty."""
     owners, classes = np.empty_like(labels), _groups(labels)
     for _ in range(_DIRICHLET_TRIES):
@@ -111,5 +115,5 @@ def _dirichlet(
     )
 
 
-def _groups(codes: Rows) -> list[Rows]:
+def _groups(codes: RowIndices) -> list[RowIndices]:
     return np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])

@@ -20,10 +20,10 @@ from sealfed.data.agreement import categories, personal_details, scales, secure_
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.scales import Scale
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.agreement.site_checks import Checks
+from sealfed.data.agreement.site_checks import SiteChecks
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.agreement.survey import Survey
-from sealfed.data.cells import Column, Rows
+from sealfed.data.agreement.survey import ColumnSurvey
+from sealfed.data.cells import Column, RowIndices
 from sealfed.data.examples import Inputs
 from sealfed.data.schema import Feature, Schema, Typical
 
@@ -32,10 +32,14 @@ log = logging.getLogger(__name__)
 _REMEDY = "name the column in data.categories or data.ignore"
 
 
-class Table:
+class TabularInputs:
+    """A table's feature columns, for all the sites in this process."""
+
+    kind = "table"  # Sites compare this, and checkpoints store it.
+
     def __init__(self, table: pd.DataFrame, names: Sequence[str], config: DataConfig) -> None:
         self._columns = {name: Column.of(table, name, config) for name in names}
-        self.names, self._config, self._checks = list(names), config, Checks(config)
+        self.names, self._config, self._checks = list(names), config, SiteChecks(config)
         self._categorical = {*(config.categories or ()), *config.levels}
         self._named = {*self._categorical, *(config.features or ()), *config.ranges}
         self.disclosed: dict[str, set[str]] = defaultdict(set)
@@ -51,7 +55,9 @@ class Table:
         least = self._config.min_category_rows if budget else None
         found, sites = yield from survey.take([self._surveyed[n] for n in names], site.rows, least)
         surveys = dict(zip(names, found, strict=True))
-        unused = {name: why for name in names if (why := self._objection(name, surveys[name]))}
+        unused = {
+            name: why for name in names if (why := self._exclusion_reason(name, surveys[name]))
+        }
         features = {
             name: self._feature(name, surveys[name]) for name in names if name not in unused
         }
@@ -86,7 +92,7 @@ class Table:
         means, stds = [each.mean for each in ordered], [each.std for each in ordered]
         return fields, scaling.for_table(means, stds, width)
 
-    def check(self, schema: Schema, sites: Mapping[str, tuple[Rows, Rows]]) -> None:
+    def check(self, schema: Schema, sites: Mapping[str, tuple[RowIndices, RowIndices]]) -> None:
         """Name wild cells, and compare with the schema each site that had no part in it."""
         every_row = {name: np.concatenate(parts) for name, parts in sites.items()}
         for feature in schema.columns:
@@ -132,26 +138,26 @@ class Table:
         return inputs
 
     @cached_property
-    def _surveyed(self) -> dict[str, tuple[Column, personal_details.Screen, int]]:
+    def _surveyed(self) -> dict[str, tuple[Column, personal_details.PersonalDataScreen, int]]:
         return {
-            name: (column, personal_details.Screen(column), position)
+            name: (column, personal_details.PersonalDataScreen(column), position)
             for position, (name, column) in enumerate(self._columns.items())
         }
 
-    def _objection(self, name: str, found: Survey) -> str | None:
+    def _exclusion_reason(self, name: str, found: ColumnSurvey) -> str | None:
         if name in self._config.levels or name in self._config.ranges:
             return None
         if found.is_empty:
             return "empty"
         if name in self._named:
             return None
-        return found.objection or (personal_details.IDENTIFIER if found.mixes_codes else None)
+        return found.exclusion or (personal_details.IDENTIFIER if found.mixes_codes else None)
 
-    def _feature(self, name: str, found: Survey) -> Feature:
+    def _feature(self, name: str, found: ColumnSurvey) -> Feature:
         if name in self._categorical:
             return Feature(name, "category")
         gaps = bool(found.counts.gaps)
-        if found.objection == personal_details.DATE:
+        if found.exclusion == personal_details.DATE:
             return Feature(name, "date", gaps=found.counts.gaps > found.counts.words)
         if not found.is_numeric and name not in self._config.ranges:
             return Feature(name, "category")

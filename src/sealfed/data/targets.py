@@ -16,9 +16,9 @@ from sealfed.data.agreement import personal_details, private_stats, scales, secu
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.scales import Scale
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.agreement.site_checks import Checks
+from sealfed.data.agreement.site_checks import SiteChecks
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.cells import Column, Mask, Rows
+from sealfed.data.cells import Column, RowIndices, RowMask
 from sealfed.data.schema import Schema, Typical
 
 MOST_CLASSES = 10_000
@@ -50,14 +50,16 @@ def merged(labels: pd.Series, config: DataConfig) -> pd.Series:
 
 class Targets:
     def __init__(self, labels: pd.Series, config: DataConfig) -> None:
-        self._column, self._config, self._checks = Column(labels), config, Checks(config)
+        self._column, self._config, self._checks = Column(labels), config, SiteChecks(config)
         self.name = self._column.name
         self.disclosed: set[str] = set()
         self._compared: set[str] = set()
-        self._positions: dict[tuple[str, ...], Rows] = {}  # All simulated sites ask for the same.
+        self._positions: dict[
+            tuple[str, ...], RowIndices
+        ] = {}  # All simulated sites ask for the same.
 
     @property
-    def strata(self) -> Rows:
+    def strata(self) -> RowIndices:
         """For an uneven split: the classes, or ten bands of a quantity."""
         column = self._column
         if not np.isnan(column.numbers).any() and len(column.keys) > _FEW * 5:
@@ -110,7 +112,7 @@ class Targets:
         counts = [max(1, count) for count in counts]
         return {"label": self.name, "classes": len(labels), "labels": labels, "counts": counts}
 
-    def check(self, schema: Schema, sites: Mapping[str, tuple[Rows, Rows]]) -> None:
+    def check(self, schema: Schema, sites: Mapping[str, tuple[RowIndices, RowIndices]]) -> None:
         """Name wild cells, and compare with the schema each site that had no part in it."""
         column, labels = self._column, schema.labels or []
         for name in sorted(sites.keys() - self._compared):
@@ -123,7 +125,7 @@ class Targets:
             every_row = {name: np.concatenate(parts) for name, parts in sites.items()}
             self._checks.wild_cells(every_row, column, schema.typical)
 
-    def encoded(self, schema: Schema) -> tuple[torch.Tensor, Mask]:
+    def encoded(self, schema: Schema) -> tuple[torch.Tensor, RowMask]:
         """Each row's target, and whether it has one that the model can give."""
         if schema.target:
             mean, std = schema.target
@@ -132,13 +134,15 @@ class Targets:
         classes = self.classes(schema.labels or [])
         return torch.from_numpy(classes), classes >= 0
 
-    def classes(self, labels: list[Any]) -> Rows:
+    def classes(self, labels: list[Any]) -> RowIndices:
         known = tuple(map(str, labels))
         if known not in self._positions:
             self._positions[known] = self._column.positions(list(cells.keys(pd.Series(known))))
         return self._positions[known]
 
-    def _is_quantity(self, rows: Rows, private: bool, tabular: bool) -> Summing[tuple[bool, int]]:
+    def _is_quantity(
+        self, rows: RowIndices, private: bool, tabular: bool
+    ) -> Summing[tuple[bool, int]]:
         """Also returns the number of sites."""
         column, config = self._column, self._config
         numbers = column.numbers[rows]

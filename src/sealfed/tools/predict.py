@@ -18,7 +18,7 @@ from sealfed.base.wording import suggestion
 from sealfed.config.settings import Config, DataConfig
 from sealfed.data import file_data, predictions, scaling
 from sealfed.data.readers import sources
-from sealfed.data.readers.sheets import Reading
+from sealfed.data.readers.sheets import ReadOptions
 from sealfed.data.schema import Schema
 from sealfed.learning import models, training
 from sealfed.learning.models import Builder
@@ -105,7 +105,7 @@ def _table(rows: Any, schema: Schema, config: DataConfig) -> pd.DataFrame:
     features = schema.features or []
     if isinstance(rows, str | Path):
         table = sources.read(
-            str(rows), Reading(config, features, bool(schema.language)), "test"
+            str(rows), ReadOptions(config, features, bool(schema.language)), "test"
         ).rows
     else:
         table = sources.joined({"The table": sources.from_python(rows)}, features)

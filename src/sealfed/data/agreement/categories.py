@@ -15,7 +15,7 @@ from sealfed.data.agreement import personal_details, private_stats, secure_sums
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.cells import UNKNOWN, Column, Rows
+from sealfed.data.cells import UNKNOWN, Column, RowIndices
 
 TOO_MANY = "too many different values for categories"
 RARE = "values that are rare, or particular to one site"
@@ -160,7 +160,7 @@ def _holders(column: Column, site: SiteRows, private: bool) -> dict[str, int]:
     }
 
 
-def _na_is_a_value(column: Column, rows: Rows) -> bool:
+def _na_is_a_value(column: Column, rows: RowIndices) -> bool:
     """R writes a gap as NA. But so is North America among EU and AS, and sodium is Na."""
     spellings = {str(column.spellings[code]) for code in np.unique(column.codes[rows]) if code >= 0}
     others = spellings - {"NA"}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sealfed.base.arrays import Floats
-from sealfed.data.cells import Column, Rows
+from sealfed.data.cells import Column, RowIndices
 
 DETAILS, DATE, IDENTIFIER = REASONS = "a person's details", "a date", "an identifier"
 
@@ -51,14 +51,14 @@ _FIRST_DAY, _LAST_DAY = 20_000, 55_000  # The years 1954 and 2050, as spreadshee
 _DAYS_OF_A_STUDY = 4000
 
 
-class Objection(NamedTuple):
+class Exclusion(NamedTuple):
     """A site's reason to keep a column local. One that is not `sure` needs the others to agree."""
 
     reason: str
     sure: bool
 
 
-class Screen:
+class PersonalDataScreen:
     """Judges one column, for each of the sites that hold its rows."""
 
     def __init__(self, column: Column) -> None:
@@ -72,7 +72,7 @@ class Screen:
             or (column.numbers > _FIRST_DAY).any()
         )
 
-    def objection(self, rows: Rows, least: int = 1) -> Objection | None:
+    def exclusion(self, rows: RowIndices, least: int = 1) -> Exclusion | None:
         """It takes `least` rows with a value to make one."""
         if self._is_harmless:
             return None
@@ -85,48 +85,48 @@ class Screen:
         if len(rows) < least or (not len(worded) and np.isin(numbers, [0, 1]).all()):
             return None
         if _NAME_OF_DETAILS.search(self._name) and (len(worded) or _are_whole(numbers)):
-            return Objection(DETAILS, True)
+            return Exclusion(DETAILS, True)
         if _NAME_OF_RECORD.search(self._name) and _are_whole(numbers):
-            return Objection(IDENTIFIER, True)
+            return Exclusion(IDENTIFIER, True)
         return self._to_words(rows, worded, least) or self._to_numbers(numbers)
 
-    def _to_words(self, rows: Rows, worded: Rows, least: int) -> Objection | None:
+    def _to_words(self, rows: RowIndices, worded: RowIndices, least: int) -> Exclusion | None:
         column = self._column
         if not len(worded):
             return None
         if 2 * np.count_nonzero(column.matches(_DATE)[worded]) > len(rows):
-            return Objection(DATE, True)
+            return Exclusion(DATE, True)
         if np.count_nonzero(column.matches(_CONTACT.pattern)[worded]) >= max(least, len(rows) / 4):
-            return Objection(DETAILS, True)
+            return Exclusion(DETAILS, True)
         # A few such values are categories, as "4 wheel drive" is.
         alike = worded[column.matches(_ADDRESS_OR_NAME)[worded]]
         if 4 * len(alike) > len(rows) and len(np.unique(column.codes[alike])) > _FEW / 2:
-            return Objection(DETAILS, True)
+            return Exclusion(DETAILS, True)
         if _NAME_OF_ID.search(self._name) and len(np.unique(column.codes[worded])) > _FEW:
-            return Objection(IDENTIFIER, True)
+            return Exclusion(IDENTIFIER, True)
         return None
 
-    def _to_numbers(self, numbers: Floats) -> Objection | None:
+    def _to_numbers(self, numbers: Floats) -> Exclusion | None:
         if not len(numbers):
             return None
         if _NAME_OF_DATE.search(self._name) and np.median(numbers) > _FIRST_DAY / 4:
-            return Objection(DATE, True)
+            return Exclusion(DATE, True)
         if not _are_whole(numbers):
             return None
         kinds, least, most = len(np.unique(numbers)), numbers.min(), numbers.max()
         # A few small numbers are codes, as of a kind of admission.
         if _NAME_OF_ID.search(self._name) and (kinds > _FEW or most > 100):
-            return Objection(IDENTIFIER, True)
+            return Exclusion(IDENTIFIER, True)
         if _NAME_OF_SERIAL.search(self._name) and kinds > max(2 * _FEW, 0.8 * len(numbers)):
-            return Objection(IDENTIFIER, True)
+            return Exclusion(IDENTIFIER, True)
         is_round = not (numbers % 10).any()  # As prices and salaries are.
         is_period = _FIRST_DAY < least <= most < min(_LAST_DAY, least + _DAYS_OF_A_STUDY)
         if (is_period and not is_round) or _are_yyyymmdd(numbers):
-            return Objection(DATE, False)
+            return Exclusion(DATE, False)
         # Phone and record numbers are long, and all about as long.
         digits = len(f"{least:.0f}")
         if least >= 1e7 and not is_round and most < 10.0 ** (digits + (digits >= 9) * 2):
-            return Objection(IDENTIFIER, False)
+            return Exclusion(IDENTIFIER, False)
         return None
 
 

@@ -14,7 +14,7 @@ from sealfed.base.arrays import Floats
 from sealfed.data.agreement import secure_sums
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.cells import Rows
+from sealfed.data.cells import RowIndices
 from sealfed.data.schema import Typical
 
 # The histogram has bins of half an octave from 2^-16 to 2^40, for either sign.
@@ -26,7 +26,7 @@ _CLEAR = 0.01  # With less noise than this share of the rows, half the budget re
 _PASSES = 3
 
 
-def counts(own: Rows, budget: Budget) -> Summing[list[int]]:
+def counts(own: RowIndices, budget: Budget) -> Summing[list[int]]:
     """Of a histogram. None is put below its noise, so that a weight of 1/count stays bounded."""
     *found, variance = yield from secure_sums.total([*budget.noisy(own, 1), budget.multiplier**2])
     return [round(max(count, math.sqrt(variance), 1)) for count in found]
@@ -41,7 +41,7 @@ def common(columns: Sequence[Mapping[str, int]], least: int, budget: Budget) -> 
 
 
 def typical(
-    columns: Sequence[Floats], rows: Rows, budget: Budget
+    columns: Sequence[Floats], rows: RowIndices, budget: Budget
 ) -> Summing[tuple[list[Typical | None], Floats]]:
     """Each column's usual magnitude; then, as three rows, its mean, deviation and count of values.
 
@@ -68,7 +68,7 @@ def typical(
 
 
 def mean_and_std(
-    columns: Sequence[Floats], rows: Rows, start: Floats, budget: Budget
+    columns: Sequence[Floats], rows: RowIndices, start: Floats, budget: Budget
 ) -> Summing[Floats]:
     """If budget is left, each pass measures the values within a window, and then narrows it."""
     mean, std, filled = start

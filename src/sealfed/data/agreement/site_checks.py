@@ -10,7 +10,7 @@ from sealfed.base.errors import DataError
 from sealfed.base.wording import at, listed, loosely
 from sealfed.config.settings import DataConfig
 from sealfed.data.agreement import robust_stats
-from sealfed.data.cells import Column, Rows
+from sealfed.data.cells import Column, RowIndices
 from sealfed.data.schema import Typical
 
 log = logging.getLogger(__name__)
@@ -24,12 +24,12 @@ _BINARY = [0, 1], [1, 2], [-1, 1], [2, 4]
 _MOST_UNKNOWN = 0.2  # Of a site's training rows, whose labels the model lacks.
 
 
-class Checks:
+class SiteChecks:
     def __init__(self, config: DataConfig) -> None:
         self._accepted = set(map(loosely, config.accept_differences))
         self._are_real_sites = not config.split
 
-    def unit(self, site: str, column: Column, rows: Rows, typical: Typical | None) -> None:
+    def unit(self, site: str, column: Column, rows: RowIndices, typical: Typical | None) -> None:
         """Stop a site whose numbers look as if they were in another unit."""
         if typical is None or not self._applies(column):
             return
@@ -42,7 +42,7 @@ class Checks:
                 + _how_to_accept(column)
             )
 
-    def wild_cells(self, sites: Mapping[str, Rows], column: Column, typical: Typical) -> None:
+    def wild_cells(self, sites: Mapping[str, RowIndices], column: Column, typical: Typical) -> None:
         """Name the cells that are far from all others, such as 9999 for a missing value."""
         if loosely(column.name) in self._accepted:
             return
@@ -67,14 +67,19 @@ class Checks:
         )
 
     def labels(
-        self, site: str, column: Column, rows: Rows, own: Collection[str], others: Collection[str]
+        self,
+        site: str,
+        column: Column,
+        rows: RowIndices,
+        own: Collection[str],
+        others: Collection[str],
     ) -> None:
         """Stop a site whose labels look like another coding of most other sites' labels."""
         if self._applies(column) and len(rows) >= _ENOUGH_LABELS and _recoded({*own}, {*others}):
             raise _other_labels(site, column, own, others)
 
     def unknown_labels(
-        self, site: str, column: Column, rows: Rows, unknown: int, known: Collection[str]
+        self, site: str, column: Column, rows: RowIndices, unknown: int, known: Collection[str]
     ) -> None:
         """For a site that joins late, or labels that the config lists. A few rows are left out."""
         own = column.keys_at(rows)

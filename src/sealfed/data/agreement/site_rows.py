@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from sealfed.data.cells import Rows
+from sealfed.data.cells import RowIndices
 
 
 @dataclass(frozen=True)
 class SiteRows:
     name: str
-    rows: Rows  # Its training rows.
-    groups: Rows | None = None  # With data.group, the group of each row of the table.
+    rows: RowIndices  # Its training rows.
+    groups: RowIndices | None = None  # With data.group, the group of each row of the table.

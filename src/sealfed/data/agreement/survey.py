@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sealfed.data.agreement import personal_details, secure_sums
-from sealfed.data.agreement.personal_details import Screen
+from sealfed.data.agreement.personal_details import PersonalDataScreen
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.cells import Column, Rows
+from sealfed.data.cells import Column, RowIndices
 
 _FEW = 10
 _GLANCE = 200  # Rows that are enough to tell whether values repeat.
@@ -16,7 +16,7 @@ _CODE = r"^[a-z].*\d{3}"  # Such as "PC 17599".
 _NEARLY_ALL = 0.85
 
 
-class Counts(NamedTuple):
+class CellCounts(NamedTuple):
     """Over one column's training rows."""
 
     position: int
@@ -32,11 +32,11 @@ class Counts(NamedTuple):
     kinds_of_word: int
 
 
-class Survey(NamedTuple):
+class ColumnSurvey(NamedTuple):
     """All sites' counts for one column, and the reason, if any, to keep it local."""
 
-    counts: Counts
-    objection: str | None
+    counts: CellCounts
+    exclusion: str | None
 
     @property
     def is_numeric(self) -> bool:
@@ -58,8 +58,8 @@ class Survey(NamedTuple):
 
 
 def take(
-    columns: Sequence[tuple[Column, Screen, int]], rows: Rows, least: int | None
-) -> Summing[tuple[list[Survey], int]]:
+    columns: Sequence[tuple[Column, PersonalDataScreen, int]], rows: RowIndices, least: int | None
+) -> Summing[tuple[list[ColumnSurvey], int]]:
     """Each column comes with its position. Also returns the number of sites.
 
     With `least`, for differential privacy, a site says only which kinds of cell fill so many rows.
@@ -69,13 +69,13 @@ def take(
         counts = _count(column, position, rows)
         if least:
             numbers, words = counts.numbers + counts.truths >= least, counts.words >= least
-            counts = Counts(position, 0, numbers and not words, 0, words, *[0] * 6)
-        objection = screen.objection(rows, least or 1)
+            counts = CellCounts(position, 0, numbers and not words, 0, words, *[0] * 6)
+        exclusion = screen.exclusion(rows, least or 1)
         votes = [
-            objection == (reason, sure) for reason in personal_details.REASONS for sure in (1, 0)
+            exclusion == (reason, sure) for reason in personal_details.REASONS for sure in (1, 0)
         ]
         own.append([*counts, *votes, bool(counts.numbers + counts.words), 1])
-    surveys, fields = [], len(Counts._fields)
+    surveys, fields = [], len(CellCounts._fields)
     for total in np.rint((yield from secure_sums.total(own))).astype(int).tolist():
         *votes, voters, sites = total[fields:]
         upheld = (
@@ -85,15 +85,15 @@ def take(
             )
             if sure or unsure > _NEARLY_ALL * voters
         )
-        surveys.append(Survey(Counts(*total[:fields]), next(upheld, None)))
+        surveys.append(ColumnSurvey(CellCounts(*total[:fields]), next(upheld, None)))
     return surveys, sites
 
 
-def _count(column: Column, position: int, rows: Rows) -> Counts:
+def _count(column: Column, position: int, rows: RowIndices) -> CellCounts:
     numbers = column.numbers[rows]
     numbers, words = numbers[~np.isnan(numbers)], rows[column.words[rows]]
     truths = int(np.count_nonzero(column.truths[rows] >= 0))
-    return Counts(
+    return CellCounts(
         position=position,
         gaps=len(rows) - len(numbers) - truths,
         numbers=len(numbers),

@@ -32,7 +32,7 @@ _SPARE_SPACES = re.compile(r'("[^"\n]*")|^ +| +(?= |$)', re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What helps to read a file."""
 
     config: DataConfig
@@ -53,7 +53,7 @@ def decoded(content: bytes, encoding: str, most: int = -1) -> str:
 
 
 def delimited(
-    content: bytes, suffix: str, reading: Reading, left_out: Counter[str]
+    content: bytes, suffix: str, reading: ReadOptions, left_out: Counter[str]
 ) -> pd.DataFrame:
     config, encoding = reading.config, reading.config.encoding
     sample = decoded(content, encoding, _SAMPLE_CHARACTERS)
@@ -82,7 +82,7 @@ def delimited(
     return table
 
 
-def excel(content: bytes, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
+def excel(content: bytes, reading: ReadOptions, left_out: Counter[str]) -> pd.DataFrame:
     sheets = {
         name: _grid(sheet, len(reading.config.columns or ()))
         for name, sheet in workbooks.read(content, reading.config.sheet).items()
@@ -118,7 +118,9 @@ def _single_spaced(text: str) -> str:
     return _SPARE_SPACES.sub(r"\1", text.replace("\t", " "))
 
 
-def _spaced_header(sample: str, reading: Reading, rival: _Header, delimiter: str) -> _Header | None:
+def _spaced_header(
+    sample: str, reading: ReadOptions, rival: _Header, delimiter: str
+) -> _Header | None:
     """The header, if spaces separate the columns better than the rival's delimiter does.
 
     Titles and cells hold spaces too, so it takes more than an equal fit.
@@ -154,7 +156,7 @@ def _sampled(sample: str, delimiter: str) -> list[list[str]]:
     return list(islice(csv.reader(io.StringIO(sample), delimiter=delimiter), _SAMPLE_ROWS))
 
 
-def _header(rows: Sequence[list[str]], reading: Reading) -> _Header:
+def _header(rows: Sequence[list[str]], reading: ReadOptions) -> _Header:
     """The first row with the most expected names, or else data.columns, or else the first row."""
     given = reading.config.columns
     expected = set(map(loosely, given or reading.expected))
@@ -215,7 +217,7 @@ def _is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def _require_names(header: _Header, reading: Reading) -> None:
+def _require_names(header: _Header, reading: ReadOptions) -> None:
     if not header.names:
         raise ValueError("it is empty")
     if len(header.names) > MOST_COLUMNS:

@@ -15,7 +15,7 @@ from sealfed.base.errors import DataError
 from sealfed.base.wording import listed, loosely, suggestion
 from sealfed.config.registry import DIGITS
 from sealfed.data.readers import compressed, layouts, sheets, statistical
-from sealfed.data.readers.sheets import Reading
+from sealfed.data.readers.sheets import ReadOptions
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +31,13 @@ _SUFFIXES = (
 
 
 @dataclass
-class Table:
+class LoadedTable:
     rows: pd.DataFrame
     owner: str | None = None  # The column that the layout itself has for sites.
     left_out: Counter[str] = field(default_factory=Counter)
 
 
-def read(path: str, reading: Reading, split: str = "train") -> Table:
+def read(path: str, reading: ReadOptions, split: str = "train") -> LoadedTable:
     left_out, rename = Counter[str](), reading.config.rename
     reading = replace(reading, expected=[*reading.expected, *rename])
     if path == DIGITS:
@@ -48,7 +48,7 @@ def read(path: str, reading: Reading, split: str = "train") -> Table:
         tables = {str(file): _file(file, reading, left_out) for file in files(path)}
     owner = next(iter(tables.values())).attrs.get(layouts.OWNER)
     tables = {source: _renamed(table, rename, source) for source, table in tables.items()}
-    return Table(joined(tables, reading.expected), owner, +left_out)
+    return LoadedTable(joined(tables, reading.expected), owner, +left_out)
 
 
 def joined(tables: Mapping[str, pd.DataFrame], expected: Iterable[str] = ()) -> pd.DataFrame:
@@ -150,7 +150,7 @@ def _without_copies(files: list[Path]) -> list[Path]:
     return kept
 
 
-def _file(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
+def _file(path: Path, reading: ReadOptions, left_out: Counter[str]) -> pd.DataFrame:
     config, suffix = reading.config, path.suffix.lower()
     try:
         if path.is_dir():
@@ -187,7 +187,7 @@ def _file(path: Path, reading: Reading, left_out: Counter[str]) -> pd.DataFrame:
         raise DataError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.") from None
 
 
-def _parquet(source: Path | io.BytesIO, reading: Reading) -> pd.DataFrame:
+def _parquet(source: Path | io.BytesIO, reading: ReadOptions) -> pd.DataFrame:
     table = pd.read_parquet(source)
     # An index that pandas saved is no feature, but it may be the label or the site.
     named = [name for name in table.index.names if name in reading.expected]

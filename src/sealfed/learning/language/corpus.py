@@ -77,7 +77,7 @@ class Corpus:
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
         label: dict[str, Any] = {"classes": None}
         if self._targets:
-            label = yield from self._targets.classes_of(self._pool.holder(name), budget)
+            label = yield from self._targets.classes_of(self._pool.site_rows(name), budget)
         return Schema((), kind="language", **label), {}
 
     def described(self, schema: Schema) -> Schema:

@@ -13,7 +13,7 @@ from sealfed.base.errors import DataError
 from sealfed.base.wording import at
 from sealfed.config.settings import DataConfig
 from sealfed.data.readers import sources
-from sealfed.data.readers.sheets import Reading
+from sealfed.data.readers.sheets import ReadOptions
 from sealfed.learning.language import passages
 from sealfed.learning.language.generator import TextGenerator
 from sealfed.learning.language.tokens import Encoder
@@ -68,7 +68,7 @@ class Mmlu:
 def _read(path: str, split: str) -> pd.DataFrame:
     if path.startswith("hf://"):
         subset = path if ":" in path.removeprefix("hf://") else f"{path}:all"
-        table = sources.read(subset, Reading(DataConfig(), []), split).rows
+        table = sources.read(subset, ReadOptions(DataConfig(), []), split).rows
         sources.require(table, ["question", "subject", "choices", "answer"])
         choices = table["choices"]
         table["answer"] = table["answer"].map(dict(enumerate(_LETTERS)))
@@ -76,7 +76,7 @@ def _read(path: str, split: str) -> pd.DataFrame:
         if not any(Path(path, split).glob("*.csv")):
             raise DataError(f"eval.mmlu is {path}, which has no CSV files in a folder {split}/.")
         names = ["question", *_LETTERS, "answer"]
-        reading = Reading(DataConfig(columns=names), names, as_text=True)
+        reading = ReadOptions(DataConfig(columns=names), names, as_text=True)
         table = sources.read(f"{glob.escape(path)}/{split}/*.csv", reading).rows.fillna("")
         choices = table[_LETTERS].to_numpy()
         table["subject"] = [Path(file).stem.removesuffix(f"_{split}") for file, _ in table.index]

@@ -116,11 +116,11 @@ class _Member:
         self._run_log.count("down", name, data)
         try:
             if message.kind == "end":
-                self._node.reply(token, wire.pack("done", {"topic": message.id}), patient=False)
+                self._node.reply(token, wire.pack("done", {"topic": message.id}), retry=False)
                 return self._end(message)
             reply = self._hello(message) if message.kind == "hello" else self._answer(message, data)
         except Exception:
-            self._node.reply(token, wire.pack("out", {"topic": message.id}), patient=False)
+            self._node.reply(token, wire.pack("out", {"topic": message.id}), retry=False)
             raise
         self._run_log.count("up", name, reply)
         self._node.reply(token, reply)

@@ -18,7 +18,7 @@ from sealfed.base.errors import ConfigError, FederationError
 from sealfed.runtime.deploy import certificates, kits
 from sealfed.runtime.deploy import flwr_internals as flower
 from sealfed.runtime.deploy.kits import Kit
-from sealfed.runtime.deploy.mailbox import CHUNK, LARGEST_REPLY, SESSION_HEADER, Gone
+from sealfed.runtime.deploy.mailbox import CHUNK, LARGEST_REPLY, SESSION_HEADER, RequestExpired
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +46,14 @@ class Connection:
         )
         # A server must not be able to send this site's requests elsewhere.
         self._client._client.follow_redirects = False
-        self._node, self._away = flower.Node(), False
+        self._node, self._server_is_down = flower.Node(), False
 
     @contextmanager
     def connected(self, silence: float) -> Iterator[None]:
         """Waits for the server. A heartbeat goes on while this site trains."""
         interval, stop = flower.HEARTBEAT_MIN_INTERVAL, threading.Event()
 
-        def beat() -> None:
+        def send_heartbeats() -> None:
             request = flower.SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=interval)
             while not stop.wait(min(2, silence / 5)):
                 with suppress(httpx.HTTPError):
@@ -62,37 +62,37 @@ class Connection:
         with self._client:
             hello = flower.ActivateNodeRequest(public_key=self._public, heartbeat_interval=interval)
             self._node = flower.Node(node_id=self._call(self._client.ActivateNode, hello).node_id)
-            heart = threading.Thread(target=beat, daemon=True)
-            heart.start()
+            heartbeats = threading.Thread(target=send_heartbeats, daemon=True)
+            heartbeats.start()
             try:
                 yield
             finally:
                 stop.set()
-                heart.join(1)
+                heartbeats.join(1)
 
     def receive(self) -> tuple[str, bytes]:
         """The next message, and the token with which to answer it."""
         while True:
-            news = self._call(
+            pulled = self._call(
                 self._client.PullMessages, flower.PullMessagesRequest(node=self._node)
             )
-            for tree in news.message_object_trees:
+            for tree in pulled.message_object_trees:
                 token, _, size = tree.object_id.partition("/")
-                with suppress(Gone):
+                with suppress(RequestExpired):
                     return token, self._download(token, min(int(size), LARGEST_REPLY))
 
-    def reply(self, token: str, data: bytes, *, patient: bool = True) -> None:
+    def reply(self, token: str, data: bytes, *, retry: bool = True) -> None:
         """A large reply first asks for room with an empty chunk, so that waiting costs no bytes."""
         spans = [(0, 0)] * (len(data) > _SMALL_REPLY) + [
             (n, n + CHUNK) for n in range(0, len(data), CHUNK)
         ]
-        with suppress(Gone):
+        with suppress(RequestExpired):
             for start, end in spans:
                 name = f"{token}/{len(data)}/{start}"
                 request = flower.PushObjectRequest(
                     node=self._node, object_id=name, object_content=data[start:end]
                 )
-                while not self._call(self._client.PushObject, request, patient).stored:
+                while not self._call(self._client.PushObject, request, retry).stored:
                     pass
 
     def intercept(self, context: Any, call_next: Any) -> Any:
@@ -116,27 +116,27 @@ class Connection:
             message += self._call(self._client.PullObject, request).object_content
         return message  # type: ignore[return-value]
 
-    def _call(self, method: Callable[[Any], Any], request: Any, patient: bool = True) -> Any:
+    def _call(self, method: Callable[[Any], Any], request: Any, retry: bool = True) -> Any:
         """Tries again for as long as the server is away."""
         while True:
             try:
                 response = method(request)
             except httpx.HTTPError as error:
-                self._raise_if_lasting(error)
-                if not patient:
-                    raise Gone from None
-                if not self._away:
+                self._raise_if_permanent(error)
+                if not retry:
+                    raise RequestExpired from None
+                if not self._server_is_down:
                     log.info("Waiting for the server at %s.", self._address)
-                self._away = True
+                self._server_is_down = True
                 time.sleep(0.5)
             else:
-                self._away = False
+                self._server_is_down = False
                 return response
 
-    def _raise_if_lasting(self, error: httpx.HTTPError) -> None:
+    def _raise_if_permanent(self, error: httpx.HTTPError) -> None:
         status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
         if status == 410:
-            raise Gone
+            raise RequestExpired
         if status == 401:
             raise FederationError(
                 f"The server at {self._address} does not accept this site's identity. Its kit may "

@@ -23,7 +23,7 @@ from sealfed.base.errors import ConfigError
 from sealfed.runtime.deploy import flwr_internals as flower
 from sealfed.runtime.deploy import kits
 from sealfed.runtime.deploy.kits import Kit
-from sealfed.runtime.deploy.mailbox import CHUNK, SESSION_HEADER, Gone, Mailbox
+from sealfed.runtime.deploy.mailbox import CHUNK, SESSION_HEADER, Mailbox, RequestExpired
 
 # isort: split
 from flwr.app import Message, Metadata, RecordDict
@@ -42,11 +42,11 @@ _LARGEST_REQUEST = CHUNK + 4096
 
 
 @contextmanager
-def serving(kit: Kit, post: Mailbox, address: str) -> Iterator[None]:
+def serving(kit: Kit, mailbox: Mailbox, address: str) -> Iterator[None]:
     """A caller needs the federation's client certificate before it can send a byte of HTTP."""
     host, port = kits.host_and_port(address)
     config = uvicorn.Config(
-        _app(post, kit.card.identities),
+        _app(mailbox, kit.card.identities),
         ssl_certfile=kit.folder / kits.TLS,
         ssl_ca_certs=str(kit.folder / kits.AUTHORITY),
         ssl_cert_reqs=ssl.CERT_REQUIRED,
@@ -79,14 +79,14 @@ def serving(kit: Kit, post: Mailbox, address: str) -> Iterator[None]:
     try:
         yield
     finally:
-        post.close()
+        mailbox.close()
         server.should_exit = True
         thread.join()
         listener.close()
 
 
-def _app(post: Mailbox, identities: Mapping[str, str]) -> ASGIApp:
-    link = _Link(post, identities)
+def _app(mailbox: Mailbox, identities: Mapping[str, str]) -> ASGIApp:
+    link = _LinkState(mailbox, identities)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -94,19 +94,19 @@ def _app(post: Mailbox, identities: Mapping[str, str]) -> ASGIApp:
         anyio.to_thread.current_default_thread_limiter().total_tokens = 40 + 3 * len(identities)
         yield
 
-    async def note_caller(request: Request) -> None:
+    async def record_heartbeat(request: Request) -> None:
         """Runs once Flower has checked the signature."""
         name = link.names.get(
             base64.b64decode(request.headers[flower.FLEET_HTTP_PUBLIC_KEY_HEADER])
         )
         if name is None or not (session := request.headers.get(SESSION_HEADER)):
             raise HTTPException(401)
-        if not post.hear(name, session, request.url.path.endswith("/activate-node")):
+        if not mailbox.heartbeat(name, session, request.url.path.endswith("/activate-node")):
             raise HTTPException(409)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.linkstate_factory = SimpleNamespace(state=lambda: link)
-    app.include_router(flower.fleet_router, dependencies=[Depends(note_caller)])
+    app.include_router(flower.fleet_router, dependencies=[Depends(record_heartbeat)])
     # The last one added runs first. Before the translation, authentication would pass everything.
     app.add_middleware(flower.NodeAuthMiddleware)
     app.add_middleware(flower.ProtobufTranslationMiddleware)
@@ -125,14 +125,14 @@ def _app(post: Mailbox, identities: Mapping[str, str]) -> ASGIApp:
     return guarded
 
 
-class _Link:
+class _LinkState:
     """As much of Flower's LinkState and ObjectStore as the five routes call.
 
     A message's id is its token and length. An object is a chunk, named by where it starts.
     """
 
-    def __init__(self, post: Mailbox, identities: Mapping[str, str]) -> None:
-        self._post, self.object_store = post, self
+    def __init__(self, mailbox: Mailbox, identities: Mapping[str, str]) -> None:
+        self._mailbox, self.object_store = mailbox, self
         self.names = {key.encode(): name for name, key in identities.items()}
         self._ids = {key: node_id(key) for key in self.names}
         self._sites = {self._ids[key]: name for key, name in self.names.items()}
@@ -141,7 +141,7 @@ class _Link:
         return self._ids.get(public_key)
 
     def get_message_ins(self, node_id: int, limit: int) -> list[Message]:
-        if (found := self._post.collect(self._sites[node_id])) is None:
+        if (found := self._mailbox.poll(self._sites[node_id])) is None:
             return []
         metadata = Metadata(0, "{}/{}".format(*found), 1, node_id, "", "", 0.0, 1.0, "query")
         return [flower.make_message(metadata, RecordDict())]
@@ -150,14 +150,14 @@ class _Link:
         return flower.ObjectTree(object_id=object_id)
 
     def get_object(self, run_id: int, object_id: str) -> bytes:
-        with _refusals():
+        with _expired_as_410():
             token, start = object_id.split("/")
-            return self._post.read(token, int(start))
+            return self._mailbox.read(token, int(start))
 
     def store_object(self, run_id: int, session_id: str, object_id: str, content: bytes) -> bool:
-        with _refusals():
+        with _expired_as_410():
             token, size, start = object_id.split("/")
-            return self._post.write(token, int(size), int(start), content)
+            return self._mailbox.write(token, int(size), int(start), content)
 
     def get_run_status(self, run_ids: set[int]) -> dict[int, Any]:
         return dict.fromkeys(run_ids, SimpleNamespace(status=flower.Status.RUNNING))
@@ -174,8 +174,8 @@ def node_id(public_key: bytes) -> int:
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def _expired_as_410() -> Iterator[None]:
     try:
         yield
-    except (Gone, ValueError):
+    except (RequestExpired, ValueError):
         raise HTTPException(410) from None

@@ -15,12 +15,12 @@ CHUNK = 2**21
 LARGEST_REPLY = 2**34
 SESSION_HEADER = "x-sealfed-session"
 
-_HOLD = 2.0  # Seconds for which a request waits for news.
+_POLL_SECONDS = 2.0  # Seconds for which a request waits for news.
 # Large replies are let in two at a time, so memory does not grow with the sites.
-_AT_ONCE, _FREE_BYTES = 2, 2**25
+_CONCURRENT_REPLIES, _FREE_BYTES = 2, 2**25
 
 
-class Gone(Exception):
+class RequestExpired(Exception):
     """The message is no longer wanted, or never was."""
 
 
@@ -40,122 +40,136 @@ class _PendingRequest:
 @dataclass
 class _Connection:
     session: str | None = None
-    heard: float = -float("inf")
+    last_seen: float = -float("inf")
     late: bool = False  # Still at work on a message whose deadline has passed.
-    letter: _PendingRequest | None = None
+    request: _PendingRequest | None = None
 
 
 class Mailbox:
     def __init__(self, sites: Collection[str], config: DeployConfig) -> None:
-        self._seats, self._config = {name: _Connection() for name in sorted(sites)}, config
-        self._letters: dict[str, _PendingRequest] = {}
-        self._news, self._open = threading.Condition(), True
+        self._connections, self._config = {name: _Connection() for name in sorted(sites)}, config
+        self._pending: dict[str, _PendingRequest] = {}
+        self._changed, self._open = threading.Condition(), True
 
     def __call__(self, message: bytes, sites: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-        with self._news:
-            waiting = {name: _PendingRequest(message) for name in sites if self._is_here(name)}
-            for name, letter in waiting.items():
-                self._seats[name].letter = self._letters[letter.token] = letter
-            self._news.notify_all()
+        with self._changed:
+            waiting = {name: _PendingRequest(message) for name in sites if self._is_present(name)}
+            for name, request in waiting.items():
+                self._connections[name].request = self._pending[request.token] = request
+            self._changed.notify_all()
         deadline = time.monotonic() + self._config.deadline
         try:
             while (ready := self._next_reply(waiting, deadline)) is not None:
                 yield ready, waiting[ready].reply  # type: ignore[misc]
-                self._withdraw(ready, waiting)
+                self._discard(ready, waiting)
         finally:
             for name in list(waiting):
-                self._withdraw(name, waiting)
+                self._discard(name, waiting)
 
     def present(self) -> dict[str, str | None]:
         """Each site that can take a message, with its session, which is new when it restarts."""
-        with self._news:
-            return {name: seat.session for name, seat in self._seats.items() if self._is_here(name)}
+        with self._changed:
+            return {
+                name: connection.session
+                for name, connection in self._connections.items()
+                if self._is_present(name)
+            }
 
     def close(self) -> None:
-        with self._news:
+        with self._changed:
             self._open = False
-            self._news.notify_all()
+            self._changed.notify_all()
 
-    def hear(self, name: str, session: str, starting: bool) -> bool:
+    def heartbeat(self, name: str, session: str, starting: bool) -> bool:
         """Note a request. False if a newer process has taken this site's seat."""
-        with self._news:
-            seat = self._seats[name]
-            if seat.session != session:
-                if seat.session is not None and not starting:
+        with self._changed:
+            connection = self._connections[name]
+            if connection.session != session:
+                if connection.session is not None and not starting:
                     return False
-                seat.session, seat.letter = session, None
-                self._news.notify_all()
-            seat.heard = time.monotonic()
+                connection.session, connection.request = session, None
+                self._changed.notify_all()
+            connection.last_seen = time.monotonic()
             return True
 
-    def collect(self, name: str) -> tuple[str, int] | None:
+    def poll(self, name: str) -> tuple[str, int] | None:
         """The token and the length of the message that waits for a site."""
-        seat = self._seats[name]
-        with self._news:
-            session, seat.late = seat.session, False
-            self._hold(lambda: seat.letter is not None and not seat.letter.answered)
-            if seat.session != session or seat.letter is None or seat.letter.answered:
+        connection = self._connections[name]
+        with self._changed:
+            session, connection.late = connection.session, False
+            self._long_poll(
+                lambda: connection.request is not None and not connection.request.answered
+            )
+            if (
+                connection.session != session
+                or connection.request is None
+                or connection.request.answered
+            ):
                 return None
-            return seat.letter.token, len(seat.letter.message)
+            return connection.request.token, len(connection.request.message)
 
     def read(self, token: str, start: int) -> bytes:
-        return bytes(memoryview(self._letter(token).message)[start : start + CHUNK])
+        return bytes(memoryview(self._request(token).message)[start : start + CHUNK])
 
     def write(self, token: str, size: int, start: int, chunk: bytes) -> bool:
         """Take part of a reply, in order. False if there is no room for it yet."""
-        with self._news:
-            letter = self._letter(token)
-            if letter.reply is None:
+        with self._changed:
+            request = self._request(token)
+            if request.reply is None:
                 if not 0 < size <= LARGEST_REPLY:
-                    raise Gone
-                self._hold(lambda: self._has_room(size) or token not in self._letters)
-                if self._letter(token).reply is None and not self._has_room(size):
+                    raise RequestExpired
+                self._long_poll(lambda: self._has_room(size) or token not in self._pending)
+                if self._request(token).reply is None and not self._has_room(size):
                     return False
-                letter.reply = letter.reply or bytearray(size)
-            if not 0 <= start <= letter.received or start + len(chunk) > len(letter.reply):
-                raise Gone
+                request.reply = request.reply or bytearray(size)
+            if not 0 <= start <= request.received or start + len(chunk) > len(request.reply):
+                raise RequestExpired
             # A chunk comes again if its receipt was lost.
-            if start == letter.received and chunk:
-                letter.reply[start : start + len(chunk)] = chunk
-                letter.received += len(chunk)
-                if letter.answered:
-                    self._news.notify_all()
+            if start == request.received and chunk:
+                request.reply[start : start + len(chunk)] = chunk
+                request.received += len(chunk)
+                if request.answered:
+                    self._changed.notify_all()
             return True
 
     def _next_reply(self, waiting: dict[str, _PendingRequest], deadline: float) -> str | None:
-        with self._news:
+        with self._changed:
             while True:
-                for name, letter in list(waiting.items()):
-                    if letter.answered:
+                for name, request in list(waiting.items()):
+                    if request.answered:
                         return name
-                    seat, overdue = self._seats[name], time.monotonic() > deadline
-                    if seat.letter is not letter or not self._is_here(name) or overdue:
-                        seat.late = overdue and seat.letter is letter
-                        self._withdraw(name, waiting)
+                    connection, overdue = self._connections[name], time.monotonic() > deadline
+                    if connection.request is not request or not self._is_present(name) or overdue:
+                        connection.late = overdue and connection.request is request
+                        self._discard(name, waiting)
                 if not waiting:
                     return None
-                self._news.wait(0.25)
+                self._changed.wait(0.25)
 
-    def _withdraw(self, name: str, waiting: dict[str, _PendingRequest]) -> None:
-        with self._news:
-            letter = self._letters.pop(waiting.pop(name).token)
-            if self._seats[name].letter is letter:
-                self._seats[name].letter = None
-            letter.reply = None
-            self._news.notify_all()
+    def _discard(self, name: str, waiting: dict[str, _PendingRequest]) -> None:
+        with self._changed:
+            request = self._pending.pop(waiting.pop(name).token)
+            if self._connections[name].request is request:
+                self._connections[name].request = None
+            request.reply = None
+            self._changed.notify_all()
 
-    def _is_here(self, name: str) -> bool:
-        seat = self._seats[name]
-        return time.monotonic() - seat.heard < self._config.silence and not seat.late
+    def _is_present(self, name: str) -> bool:
+        connection = self._connections[name]
+        return (
+            time.monotonic() - connection.last_seen < self._config.silence and not connection.late
+        )
 
     def _has_room(self, size: int) -> bool:
-        held = [len(letter.reply) for letter in self._letters.values() if letter.reply is not None]
-        return len(held) < _AT_ONCE or sum(held) + size <= _FREE_BYTES
+        held = [
+            len(request.reply) for request in self._pending.values() if request.reply is not None
+        ]
+        return len(held) < _CONCURRENT_REPLIES or sum(held) + size <= _FREE_BYTES
 
-    def _hold(self, ready: Callable[[], bool]) -> None:
-        self._news.wait_for(lambda: ready() or not self._open, _HOLD)
+    def _long_poll(self, ready: Callable[[], bool]) -> None:
+        self._changed.wait_for(lambda: ready() or not self._open, _POLL_SECONDS)
 
-    def _letter(self, token: str) -> _PendingRequest:
-        if (letter := self._letters.get(token)) is None:
-            raise Gone
-        return letter
+    def _request(self, token: str) -> _PendingRequest:
+        if (request := self._pending.get(token)) is None:
+            raise RequestExpired
+        return request

@@ -13,7 +13,7 @@ from sealfed.config import compatibility
 from sealfed.config.registry import plugin_parts
 from sealfed.config.settings import Config, DataConfig
 from sealfed.data.readers import layouts, sources
-from sealfed.data.readers.sheets import Reading
+from sealfed.data.readers.sheets import ReadOptions
 
 # The settings that decide which images a table's cells name.
 _READING = {"columns", "rename", "label", "encoding", "decimal", "sheet", "images"}
@@ -68,7 +68,7 @@ def _other_files(source: Path, data: DataConfig) -> Iterator[Path]:
     if source.name == layouts.CELEBA:
         yield source.with_name(layouts.CELEBA_PEOPLE)
     with suppress(SealfedError):
-        table = sources.read(str(source), Reading(data, [data.label_column], as_text=True)).rows
+        table = sources.read(str(source), ReadOptions(data, [data.label_column], as_text=True)).rows
         for _, column in table.items():
             cells = column.dropna()
             if len(cells) and (first := _image_name(cells.iloc[0])):
