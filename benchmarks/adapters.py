@@ -20,7 +20,7 @@ from sealfed.learning.language.adapter import Adapter
 from sealfed.learning.language.generator import TextGenerator
 from sealfed.learning.language.passages import Passage, Passages
 from sealfed.learning.language.pretrained import Base
-from sealfed.protection.selective.steps import svd_of_mean
+from sealfed.methods.cka_lora import server_svd
 from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import Setup, StudyDraft
 
@@ -110,10 +110,11 @@ def main():
             f"| {summary['bytes_down'] / 1e6:.1f} | {site:.2f} | {seconds['aggregate']:.2f} |"
         )
 
-    terms, times = [factors(rank) for rank in RANKS.values()], {}
+    uploads = [lowrank.as_arrays({"proj": factors(r)}) | {"rank": 32} for r in RANKS.values()]
+    times = {}
     for rsvd, repeats in ((True, 20), (False, 2)):
         settings = Config(method={"rsvd": rsvd}).method
-        times[rsvd] = fastest(lambda s=settings: svd_of_mean(s, terms, [1] * 4, 32, 0), repeats)
+        times[rsvd] = fastest(lambda s=settings: server_svd(s, uploads, [1] * 4), repeats)
     print(
         f"\nOne matrix: factored RSVD {times[True] * 1e3:.1f} ms, dense SVD {times[False]:.1f} s, "
         f"{times[False] / times[True]:.0f} times as long"

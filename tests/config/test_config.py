@@ -89,7 +89,7 @@ def test_the_resolved_config_reads_back_the_same(tmp_path):
 def test_a_hub_id_with_or_without_an_owner_or_a_folder_is_pretrained(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "cnn2").mkdir()
-    assert Config(model={"name": name}).model.pretrained
+    assert Config(model={"name": name}).task.trains == "adapter"
 
 
 def test_an_override_replaces_its_rival_only_where_the_two_are_settings():

@@ -216,7 +216,7 @@ def test_a_buffer_that_follows_the_data_is_refused():
     [("maskcrypt", "without noise"), ("nbafl", "its own noise"), ("lora", "a language model")],
 )
 def test_a_method_from_python_is_checked_as_the_configs_is(name, message):
-    method = methods.BUILT_IN[name]
+    method = methods.resolve(name)
     for given in (name, method, copy.copy(method), method.round, sealfed.Method(method.round)):
         with pytest.raises(ConfigError, match=message):
             sealfed.run(

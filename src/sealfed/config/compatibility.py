@@ -10,14 +10,14 @@ from typing import Any
 
 import xxhash
 
-from sealfed.config.registry import SELECTIVE_METHODS, plugin_parts
+from sealfed.config.loading import DATA_PATHS, flat
+from sealfed.config.registry import plugin_parts
 from sealfed.config.settings import Config
 
 Terms = dict[str, Any]
 
-PLACES = ("data.path", "data.test", "data.images", "eval.mmlu")
 # How a machine does its work, which changes the result by no more than rounding.
-_MEANS = (
+_EXECUTION_SETTINGS = (
     "train.device",
     "train.micro_batch_size",
     "train.gradient_checkpointing",
@@ -31,24 +31,17 @@ _CHOICES = ("labels", "accept_differences", "min_category_rows", "split_by")
 _OWN = (*(f"data.{key}" for key in _READING + _DIVIDING + _CHOICES), "model.dtype", "eval.shots")
 
 _SERVERS = ("rounds", "seed", "fraction", "min_sites", "protection")
-_CLEAR_STEPS = (
-    "name",
-    "hidden_columns",
-    "shares",
-    "negotiation",
-    "rsvd",
-    "oversampling",
-    "power_iterations",
-)
 _LIBRARIES = ("sealfed", "torch")  # Their code changes with an upgrade, so names stand for it.
 _DEEPEST = 6
 
 
 def of_run(config: Config) -> Terms:
     """What must stay as it was for a run to be resumed. It may be given more rounds."""
-    flat = _flat(config.model_dump())
+    settings = flat(config.model_dump(), depth=1)
     terms = {
-        k: v for k, v in flat.items() if not k.startswith(_MEANS) and k not in (*PLACES, "rounds")
+        k: v
+        for k, v in settings.items()
+        if not k.startswith(_EXECUTION_SETTINGS) and k not in (*DATA_PATHS, "rounds")
     }
     if config.privacy.epsilon:
         terms["the rounds that privacy.epsilon is spread over"] = config.rounds
@@ -56,10 +49,7 @@ def of_run(config: Config) -> Terms:
         if parts := plugin_parts(terms[key] or ""):
             code = parts[0].read_bytes().replace(b"\r\n", b"\n")
             terms[key] = f"{parts[1]}, in a file of digest {xxhash.xxh3_64_hexdigest(code)}"
-    if config.model.pretrained:
-        # Each site may keep these where it likes. Their weights are compared instead.
-        terms |= {"model.name": "a language model", "model.adapter": bool(config.model.adapter)}
-    return terms
+    return terms | config.task.model_terms(config)
 
 
 def of_sites(config: Config) -> Terms:
@@ -81,22 +71,29 @@ def for_server(config: Config) -> Config:
     """The config less all that a server can do without."""
     kept: dict[str, Any] = dict.fromkeys([*_SERVERS, "deploy"], True)
     settings = config.model_dump(include=kept)
-    if config.method.name in SELECTIVE_METHODS:
-        settings["method"] = config.method.model_dump(include=set(_CLEAR_STEPS))
-        settings["model"] = {"name": "not/disclosed"}
+    if for_clear_steps := _clear_step_settings(config):
+        settings["method"] = for_clear_steps
+        if config.method.traits.trains != "model":
+            settings["model"] = {"name": "not/disclosed"}  # Any Hub id lets the method validate.
     return Config(**settings)
 
 
 def of_server(config: Config) -> Terms:
-    found = _flat(config.model_dump(include=set(_SERVERS)))
-    selective = config.method.name in SELECTIVE_METHODS
-    steps = config.method.model_dump(include=set(_CLEAR_STEPS)) if selective else None
-    return found | {"the steps in clear": steps}
+    """What a site and the server must agree on."""
+    found = flat(config.model_dump(include=set(_SERVERS)), depth=1)
+    return found | {"the steps in clear": _clear_step_settings(config)}
+
+
+def _clear_step_settings(config: Config) -> dict[str, Any] | None:
+    method = config.method.traits
+    if not method.clear_steps:
+        return None
+    return config.method.model_dump(include={"name", *method.server_settings})
 
 
 def known_to(stored: Mapping[str, Any], terms: Terms) -> Terms:
     """Less what a later release has added: kinds of fingerprint, and settings at their defaults."""
-    defaults = _flat(Config().model_dump()) | {"data.split_by": "position"}
+    defaults = flat(Config().model_dump(), depth=1) | {"data.split_by": "position"}
     kinds = set(map(_kind, stored))
     return {
         key: value
@@ -136,8 +133,9 @@ def _traits(value: Any, depth: int) -> Any:
     if isinstance(value, frozenset):
         return sorted(map(repr, value))
     if not depth or not (callable(value) or isinstance(value, tuple | CodeType)):
-        fields = getattr(value, "__dataclass_fields__", ()) if depth else ()
-        return [type(value).__name__, *(_traits(getattr(value, n), depth - 1) for n in fields)]
+        fields = getattr(value, "__dataclass_fields__", {}) if depth else {}
+        names = [name for name, field in fields.items() if field.metadata.get("digested", True)]
+        return [type(value).__name__, *(_traits(getattr(value, n), depth - 1) for n in names)]
     return [_traits(part, depth - 1) for part in _parts(value)]
 
 
@@ -176,14 +174,3 @@ def _is_a_librarys(value: FunctionType | type) -> bool:
 def _kind(key: str) -> str:
     """Terms such as 'the column "age"' and 'the column "sex"' are of one kind."""
     return key.partition('"')[0]
-
-
-def _flat(settings: Mapping[str, Any]) -> Terms:
-    flat: Terms = {}
-    for name, value in settings.items():
-        flat |= (
-            {f"{name}.{k}": v for k, v in value.items()}
-            if isinstance(value, dict)
-            else {name: value}
-        )
-    return flat

@@ -9,7 +9,7 @@ from typing import Any
 
 from sealfed.base.errors import ConfigError
 from sealfed.base.nesting import DEEPEST, TOO_DEEP, is_too_deep
-from sealfed.config.registry import METHODS, MODELS, plugin_parts
+from sealfed.config.registry import METHODS, model_names, plugin_parts
 
 # In its section, an override of one of a pair replaces the other.
 _RIVALS = {"train": {"epochs", "steps"}, "data": {"site", "split"}, "privacy": {"epsilon", "noise"}}
@@ -18,15 +18,8 @@ _RIVALS = {"train": {"epochs", "steps"}, "data": {"site", "split"}, "privacy": {
 _KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
 _DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST}}}")
 
-_PLACES = (
-    ("data", "path"),
-    ("data", "test"),
-    ("data", "images"),
-    ("model", "name"),
-    ("model", "adapter"),
-    ("method", "name"),
-    ("eval", "mmlu"),
-)
+DATA_PATHS = ("data.path", "data.test", "data.images", "eval.mmlu")
+_NAMES_OR_PATHS = ("model.name", "model.adapter", "method.name")
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -80,12 +73,14 @@ def nested(key: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted key."""
+def flat(settings: Mapping[str, Any], depth: int = DEEPEST) -> dict[str, Any]:
+    """By dotted key. Tables that lie more than `depth` levels down are left as values."""
     found: dict[str, Any] = {}
     for key, value in settings.items():
-        is_table = isinstance(value, dict)
-        found |= flat(value, f"{prefix}{key}.") if is_table else {prefix + key: value}
+        if depth and isinstance(value, dict):
+            found |= {f"{key}.{inner}": each for inner, each in flat(value, depth - 1).items()}
+        else:
+            found[key] = value
     return found
 
 
@@ -106,10 +101,11 @@ def merged(
 
 def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The settings with their paths made absolute."""
-    for section, key in _PLACES:
+    for dotted in DATA_PATHS + _NAMES_OR_PATHS:
+        section, key = dotted.split(".")
         table = settings.get(section)
         value = table.get(key) if isinstance(table, dict) else None
-        if isinstance(value, str) and _is_local(key, value, folder):
+        if isinstance(value, str) and _is_local(dotted, value, folder):
             base = folder.resolve()
             if key in ("path", "test") and glob.has_magic(value) and not (folder / value).exists():
                 base = Path(glob.escape(str(base)))
@@ -118,9 +114,9 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _is_local(key: str, value: str, folder: Path) -> bool:
-    if key in ("path", "test", "images", "mmlu"):
+    if key in DATA_PATHS:
         return "://" not in value
     if plugin_parts(value) or value.startswith((".", "~")):
         return True
     # What is not a folder is taken for a Hub id.
-    return value not in ("", *MODELS, *METHODS) and (folder / value).is_dir()
+    return value not in ("", *model_names(), *METHODS) and (folder / value).is_dir()

@@ -1,37 +1,70 @@
-"""The built-in models and methods, and how other names are told from them."""
+"""The lists of built-in methods and kinds of task. Each new one adds a line here.
 
-import os
+They live in higher packages, so they are named by module and imported on first use. Checking a
+config imports all of them, also on a server, so none may import torch at its top level.
+"""
+
+from __future__ import annotations
+
 import re
+from functools import cache
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sealfed.learning.task import Task
+    from sealfed.methods.base import Method
+
+# Each module defines METHOD.
+METHODS = {
+    "local": "sealfed.methods.local",
+    "fedavg": "sealfed.methods.fedavg",
+    "finetune": "sealfed.methods.finetune",
+    "fedper": "sealfed.methods.fedper",
+    "ditto": "sealfed.methods.ditto",
+    "nbafl": "sealfed.methods.nbafl",
+    "lora": "sealfed.methods.lora",
+    "cka-lora": "sealfed.methods.cka_lora",
+    "she-lora": "sealfed.methods.she_lora",
+    "hetlora": "sealfed.methods.hetlora",
+    "ffa-lora": "sealfed.methods.ffa_lora",
+    "maskcrypt": "sealfed.methods.maskcrypt",
+}
+
+# Each module defines TASK. The first is the default.
+TASKS = [
+    "sealfed.learning.supervised_task",
+    "sealfed.learning.language.task",
+]
 
 TEXT_MODELS = ("lstm", "leaf-sent140")
-MODELS = ("mlp", "cnn", "leaf-femnist", "leaf-celeba", *TEXT_MODELS)
-WHOLE_MODEL_METHODS = ("fedavg", "finetune", "fedper", "ditto", "nbafl")
-ADAPTER_METHODS = ("lora", "cka-lora", "she-lora", "hetlora", "ffa-lora")
-METHODS = ("local", *WHOLE_MODEL_METHODS, *ADAPTER_METHODS, "maskcrypt")
-SELECTIVE_METHODS = ("cka-lora", "she-lora", "maskcrypt")
 DIGITS = "sklearn://digits"
 
 _PLUGIN = re.compile(r"(.+\.py):(\w+)")
-# The Hub gives every new model an owner. Only these early families have ids without one.
-_OWNERLESS = re.compile(
-    r"(albert|(distil|camem)?bert|(distil|xlm-)?roberta|xlnet)-(base|x*large)(-[\w-]+)?"
-    r"|gpt2(-medium|-large|-xl)?|distilgpt2|openai-gpt|ctrl|transfo-xl-wt103"
-    r"|t5-(small|base|large|3b|11b)|xlm-[cm]lm-[\w-]+",
-    re.IGNORECASE,
-)
+
+
+@cache
+def methods() -> dict[str, Method]:
+    return {name: import_module(module).METHOD for name, module in METHODS.items()}
+
+
+@cache
+def tasks() -> list[Task]:
+    return [import_module(module).TASK for module in TASKS]
+
+
+def model_names() -> list[str]:
+    return [name for task in tasks() for name in task.models]
+
+
+def task_for(model: str) -> Task | None:
+    """The kind of task that this model.name belongs to. Built-in names come before folders."""
+    candidates = [task for task in tasks() if model in task.models] or tasks()
+    return next((task for task in candidates if task.accepts(model)), None)
 
 
 def plugin_parts(name: str) -> tuple[Path, str] | None:
     """The file and the name in it, if `name` has the form "file.py:function"."""
     match = _PLUGIN.fullmatch(name)
     return (Path(match[1]), match[2]) if match else None
-
-
-def is_pretrained(name: object) -> bool:
-    """Whether this is a Hub id or a model's folder. Any other unknown word names no model."""
-    if not isinstance(name, str) or name in MODELS or name.endswith(".py") or plugin_parts(name):
-        return False
-    if "/" in name or "\\" in name or _OWNERLESS.fullmatch(name):
-        return True
-    return os.path.isdir(name)  # noqa: PTH112

@@ -1,6 +1,15 @@
 """The base of every table of settings."""
 
+from typing import Annotated
+
 import pydantic
+
+
+def one_as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Names = Annotated[list[str], pydantic.BeforeValidator(one_as_list), pydantic.Field(min_length=1)]
 
 
 class Section(pydantic.BaseModel):

@@ -1,9 +1,8 @@
 """A study's settings. docs/config.md describes each key."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 import tomli_w
@@ -14,66 +13,46 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
 )
 from pydantic_core import ErrorDetails
 
 from sealfed.base.errors import ConfigError
 from sealfed.base.wording import suggestion
+from sealfed.config import registry
 from sealfed.config.loading import anchored, changed, merged, read
+from sealfed.config.method_settings import MethodSettings, method_table, parse_method_table
 from sealfed.config.protections import ProtectionConfig
-from sealfed.config.registry import (
-    ADAPTER_METHODS,
-    DIGITS,
-    METHODS,
-    MODELS,
-    SELECTIVE_METHODS,
-    WHOLE_MODEL_METHODS,
-    is_pretrained,
-    plugin_parts,
-)
-from sealfed.config.section import Section
+from sealfed.config.section import Names, Section, one_as_list
 
-MOST_RANK = 1024
+if TYPE_CHECKING:
+    from sealfed.learning.task import Task
+
+_MOST_CLASSES = 100_000
 
 DEMO: Mapping[str, Any] = {
     "rounds": 20,
-    "data": {"path": DIGITS, "split": "dirichlet", "sites": 6},
+    "data": {"path": registry.DIGITS, "split": "dirichlet", "sites": 6},
     "method": {"name": "ditto"},
-}
-
-_LANGUAGE_DEFAULTS = {
-    "method": {"name": "lora"},
-    "train": {"optimizer": "adamw", "batch_size": 4},
-    "eval": {"rows": 32},
 }
 
 
 def _known_model(name: str) -> str:
-    if name in MODELS or plugin_parts(name) or is_pretrained(name):
+    if registry.task_for(name):
         return name
+    known = registry.model_names()
     raise ValueError(
-        f'"{name}" is not one of {", ".join(MODELS)}, "file.py:function", a Hub id or a folder.'
-        + suggestion(name, MODELS)
+        f'There is no model "{name}". Use one of {", ".join(known)}, "file.py:function", '
+        f"a Hub id or a folder.{suggestion(name, known)}"
     )
 
 
-def _known_method(name: str) -> str:
-    if name in METHODS or plugin_parts(name):
-        return name
-    raise ValueError(
-        f'"{name}" is not one of {", ".join(METHODS)} or "file.py:function".'
-        + suggestion(name, METHODS)
-    )
-
-
-def _for_each_site(noun: str, value: object) -> object:
-    given = [value] if isinstance(value, int) else value
-    each = list(given.values()) if isinstance(given, dict) else given
-    if isinstance(each, list) and each and all(type(r) is int and 0 < r <= MOST_RANK for r in each):
-        return given
-    raise ValueError(
-        f"{value!r} is not a {noun} from 1 to {MOST_RANK}, a list of them, or a table by site."
-    )
+def _count_as_classes(value: object) -> object:
+    if type(value) is not int:
+        return value
+    if not 2 <= value <= _MOST_CLASSES:
+        raise ValueError(f"{value} is not a number of classes from 2 to {_MOST_CLASSES:,}.")
+    return list(range(value))
 
 
 def _valid_seeds(value: object) -> object:
@@ -87,10 +66,6 @@ def _path_as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
 
 
-def _one_as_list(value: object) -> object:
-    return [value] if isinstance(value, str | int | float) else value
-
-
 def _known_encoding(name: str) -> str:
     try:
         "a".encode(name)
@@ -100,7 +75,7 @@ def _known_encoding(name: str) -> str:
 
 
 def _valid_missing(value: object) -> object:
-    for values in map(_one_as_list, value.values() if isinstance(value, dict) else [value]):
+    for values in map(one_as_list, value.values() if isinstance(value, dict) else [value]):
         if not isinstance(values, list) or not all(
             isinstance(v, str | int | float) for v in values
         ):
@@ -108,43 +83,44 @@ def _valid_missing(value: object) -> object:
     return value
 
 
-_BySite = list[int] | dict[str, int]
 _Side = Annotated[int, Field(ge=4, le=2048)]
-_Values = Annotated[list[str | bool | int | float], BeforeValidator(_one_as_list)]
+_Values = Annotated[list[str | bool | int | float], BeforeValidator(one_as_list)]
+_Classes = Annotated[
+    list[str | bool | int | float], Field(min_length=2), BeforeValidator(_count_as_classes)
+]
 _Path = Annotated[str, BeforeValidator(_path_as_text)]
-_Names = Annotated[list[str], BeforeValidator(_one_as_list), Field(min_length=1)]
 
 
 class DataConfig(Section):
     path: _Path | None = None
     test: _Path | None = None
-    columns: _Names | None = None
+    columns: Names | None = None
     rename: dict[str, str] = {}
     encoding: Annotated[str, pydantic.AfterValidator(_known_encoding)] = "utf-8"
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
     images: _Path | None = None
     image_size: (
-        Annotated[list[_Side], BeforeValidator(_one_as_list), Field(min_length=1, max_length=2)]
+        Annotated[list[_Side], BeforeValidator(one_as_list), Field(min_length=1, max_length=2)]
         | None
     ) = None
-    features: _Names | None = None
-    ignore: Annotated[list[str], BeforeValidator(_one_as_list)] | None = None
-    categories: Annotated[list[str], BeforeValidator(_one_as_list)] | None = None
+    features: Names | None = None
+    ignore: Annotated[list[str], BeforeValidator(one_as_list)] | None = None
+    categories: Annotated[list[str], BeforeValidator(one_as_list)] | None = None
     levels: dict[str, _Values] = {}
     min_category_rows: PositiveInt = 5
     ranges: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
-    accept_differences: Annotated[list[str], BeforeValidator(_one_as_list)] = []
+    accept_differences: Annotated[list[str], BeforeValidator(one_as_list)] = []
     missing: Annotated[_Values | dict[str, _Values], BeforeValidator(_valid_missing)] = []
     label: str | None = None
     labels: dict[str, _Values] | None = None
-    classes: Annotated[list[str | bool | int | float], Field(min_length=2)] | None = None
+    classes: _Classes | None = None
     task: Literal["classification", "regression"] | None = None
     group: str | None = None
     prompt: str | None = None
     response: str | None = None
     messages: str | None = None
-    text: Annotated[_Names, Field(max_length=2)] | None = None
+    text: Annotated[Names, Field(max_length=2)] | None = None
     site: str | None = None
     split: Literal["iid", "dirichlet"] | None = None
     sites: int | None = Field(default=None, ge=2)
@@ -159,8 +135,8 @@ class DataConfig(Section):
         if self.site == self.label_column:
             raise ValueError(f'site and label are both "{self.site}". They must differ.')
         listed = [str(value) for values in (self.labels or {}).values() for value in values]
-        for value in (value for value in listed if listed.count(value) > 1):
-            raise ValueError(f'labels lists "{value}" twice.')
+        if repeated := [value for value in listed if listed.count(value) > 1]:
+            raise ValueError(f'labels lists "{repeated[0]}" twice.')
         for name, (low, high) in self.ranges.items():
             if low >= high:
                 raise ValueError(f'The range of "{name}" must be [low, high], not {[low, high]}.')
@@ -173,51 +149,11 @@ class DataConfig(Section):
 
 class ModelConfig(Section):
     name: Annotated[_Path, pydantic.AfterValidator(_known_model)] | None = None
-    targets: _Names | None = None
+    targets: Names | None = None
     adapter: _Path | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     max_length: int | None = Field(default=None, ge=8, le=2**20)
     vocabulary: int = Field(default=16_384, ge=2, le=2**22)
-
-    @property
-    def pretrained(self) -> bool:
-        """Whether this is a Hugging Face language model, which is tuned through an adapter."""
-        return is_pretrained(self.name)
-
-
-class MethodConfig(Section):
-    name: Annotated[str, pydantic.AfterValidator(_known_method)] = "ditto"
-    finetune_epochs: PositiveInt = 2
-    personal_lr: PositiveFloat | None = None
-    head: _Names | None = None
-    lambda_: NonNegativeFloat = Field(default=2.0, alias="lambda")
-    ranks: Annotated[_BySite, BeforeValidator(partial(_for_each_site, "rank"))] | None = None
-    alpha: PositiveFloat | None = None
-    rslora: bool = False
-    rule: Literal["changes", "flexlora"] = "changes"
-    oversampling: int = Field(default=8, ge=0, le=MOST_RANK)
-    power_iterations: int | None = Field(default=None, ge=0, le=20)
-    hidden_columns: NonNegativeInt = 19
-    beta: float = Field(default=1.0, ge=0, le=100)
-    calibration_rows: PositiveInt = 8
-    shares: list[NonNegativeFloat] = Field(default=[1.0, 1.0, 1.0], min_length=3, max_length=3)
-    quotas: bool = True
-    negotiation: bool = True
-    rsvd: bool = True
-    budgets: Annotated[_BySite, BeforeValidator(partial(_for_each_site, "budget"))] | None = None
-    hidden_share: float = Field(default=0.01, gt=0, le=1)
-    decay: float = Field(default=0.99, gt=0, le=1)
-    penalty: NonNegativeFloat = 0.005
-    nominal_epsilon: PositiveFloat = 50.0
-    exposures: PositiveInt = 1
-    clip: PositiveFloat | None = None
-    options: dict[str, Any] = {}
-
-    @pydantic.model_validator(mode="after")
-    def _some_share(self) -> Self:
-        if not any(self.shares):
-            raise ValueError("shares are all 0. At least one ranking must get places.")
-        return self
 
 
 class TrainConfig(Section):
@@ -300,7 +236,9 @@ class Config(Section):
     min_sites: int = Field(default=3, ge=2)  # If unset, `resolved` lowers it for two sites.
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
-    method: MethodConfig = MethodConfig()
+    method: Annotated[SerializeAsAny[MethodSettings], BeforeValidator(parse_method_table)] = Field(
+        default_factory=lambda: method_table()()
+    )
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     protection: ProtectionConfig = ProtectionConfig()
@@ -310,36 +248,43 @@ class Config(Section):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _language_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def _task_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
         model = settings.get("model")
-        if isinstance(model, dict) and is_pretrained(_path_as_text(model.get("name"))):
-            return merged(_LANGUAGE_DEFAULTS, settings)
-        return settings
+        name = _path_as_text(model.get("name")) if isinstance(model, dict) else None
+        task = registry.task_for(name) if isinstance(name, str) else None
+        return merged(task.defaults, settings) if task else settings
 
     @pydantic.model_validator(mode="after")
-    def _parts_fit(self) -> Self:
-        method, data = self.method.name, self.data
-        if self.model.pretrained and method in WHOLE_MODEL_METHODS:
+    def _sections_are_compatible(self) -> Self:
+        name, method, data = self.method.name, self.method.traits, self.data
+        if self.task.trains == "adapter" and method.trains == "model":
+            suitable = [key for key, each in registry.methods().items() if each.trains != "model"]
             raise ValueError(
-                f'method.name is "{method}", which averages whole models, but "{self.model.name}" '
-                f"is taken for a language model. Use {', '.join(ADAPTER_METHODS)}, maskcrypt "
-                "or local."
+                f'method.name is "{name}", which averages whole models, but "{self.model.name}" '
+                f"is taken for a language model. Use one of {', '.join(suitable)}."
             )
-        tunes = method in ADAPTER_METHODS or data.prompt or data.response or data.messages
-        if tunes and not self.model.pretrained:
+        needs_adapter = method.trains == "adapter" or data.prompt or data.response or data.messages
+        if needs_adapter and self.task.trains != "adapter":
             raise ValueError(
                 "These settings tune a language model, so model.name must be a Hub id or a "
                 'folder, as in "HuggingFaceTB/SmolLM2-135M".'
             )
-        self.protection.check(sums_adapters=method in ADAPTER_METHODS)
-        if self.privacy.on and method in SELECTIVE_METHODS:
+        self.protection.check(sums_adapters=method.trains == "adapter")
+        if self.privacy.on and method.clear_steps:
             raise ValueError(
-                f"{method} reads the data without noise to choose what to hide, so no ε would "
+                f"{name} reads the data without noise to choose what to hide, so no ε would "
                 "hold. Use a method that encrypts everything, or remove [privacy]."
             )
-        if self.privacy.on and method == "nbafl":
-            raise ValueError("nbafl adds its own noise. Remove privacy.epsilon and privacy.noise.")
+        if self.privacy.on and method.adds_noise:
+            raise ValueError(
+                f"{name} adds its own noise. Remove privacy.epsilon and privacy.noise."
+            )
         return self
+
+    @property
+    def task(self) -> "Task":
+        """The kind of task, which follows from model.name."""
+        return registry.task_for(self.model.name or "") or registry.tasks()[0]
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -380,7 +325,12 @@ class Config(Section):
             data = data.model_copy(update={"split_by": split_by})
         return self.model_copy(update={"min_sites": min_sites, "data": data})
 
+    def updated(self, section: str, **changes: Any) -> Self:
+        """A copy with these keys of one section changed. It is not validated again."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
+
     def to_toml(self) -> str:
+        """The text of a config file with every setting, and absolute paths."""
         unset = {"min_sites"} - self.model_fields_set
         return tomli_w.dumps(anchored(self.model_dump(exclude=unset, exclude_none=True), Path()))
 
@@ -402,5 +352,6 @@ def _explain(problem: ErrorDetails) -> str:
 def _keys(section: type[pydantic.BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + (field.alias or name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _keys(field.annotation, f"{name}.")
+        kind = method_table() if field.annotation is MethodSettings else field.annotation
+        if isinstance(kind, type) and issubclass(kind, Section):
+            yield from _keys(kind, f"{name}.")

@@ -35,24 +35,24 @@ Gradients = Callable[["Trainer", Examples, Parameters, int], AbstractContextMana
 
 
 @contextmanager
-def _exact(
+def _plain_gradients(
     trainer: "Trainer", examples: Examples, parameters: Parameters, steps: int
 ) -> Iterator[Iterator[None]]:
     yield map(partial(trainer.backward, examples), islice(trainer.batches(examples), steps))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
-    """How to train once: on the loss + pull / 2 * |weights - anchor|² + penalty(parameters)."""
+    """For one local training, on the loss + μ / 2 · ‖w - proximal_center‖² + penalty(w)."""
 
     epochs: int | None = None
     lr: float | None = None
-    anchor: Tensors | None = None
-    pull: float = 0.0
+    proximal_center: Tensors | None = None
+    proximal_mu: float = 0.0
     penalty: Callable[[Parameters], torch.Tensor] | None = None
     frozen: Collection[str] = ()
     rounds_trained: int = 0
-    gradients: Gradients = _exact
+    gradients: Gradients = _plain_gradients
 
 
 class Trainer(ABC):
@@ -94,29 +94,31 @@ class Trainer(ABC):
         else:
             torch.manual_seed(seed)
 
-    def train(self, start: Tensors, examples: Examples, course: TrainingOptions) -> Tensors:
+    def train(self, start: Tensors, examples: Examples, options: TrainingOptions) -> Tensors:
         """Train from `start`, with a new optimiser."""
         self.weights.load(start)
         self.model.train()
-        config, anchor, size = self._config, course.anchor, len(examples)
-        live = {name: p for name, p in self.weights.parameters.items() if name not in course.frozen}
-        lr = config.lr if course.lr is None else course.lr
+        config, center, size = self._config, options.proximal_center, len(examples)
+        live = {
+            name: p for name, p in self.weights.parameters.items() if name not in options.frozen
+        }
+        lr = config.lr if options.lr is None else options.lr
         optimizer = optimizers.build(config, list(live.values()))
-        tethers = [
-            (parameter, anchor[name].to(parameter))
+        proximal_pairs = [
+            (parameter, center[name].to(parameter))
             for name, parameter in live.items()
-            if anchor and course.pull and name in anchor
+            if center and options.proximal_mu and name in center
         ]
-        first = 1 + course.rounds_trained * self.steps(size)
-        gradients = course.gradients(self, examples, live, self.steps(size, course.epochs))
+        first = 1 + options.rounds_trained * self.steps(size)
+        gradients = options.gradients(self, examples, live, self.steps(size, options.epochs))
         with self.weights.restored(), gradients as steps:
             for step, _ in enumerate(steps, first):
-                if course.penalty:
-                    course.penalty(live).backward()
-                for parameter, target in tethers:
+                if options.penalty:
+                    options.penalty(live).backward()
+                for parameter, target in proximal_pairs:
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
-                    parameter.grad.add_(parameter.detach() - target, alpha=course.pull)
+                    parameter.grad.add_(parameter.detach() - target, alpha=options.proximal_mu)
                 optimizer(lr * min(1, step / (config.warmup_steps or 1)))
             return self.weights.read(start)
 

@@ -1,58 +1,112 @@
-"""What a method is, and what it has to work with."""
+"""`Method` declares an algorithm, and `Learner` is the site that it runs on.
 
-from collections.abc import Callable, Collection, Generator
+A server imports every method to check its config, so torch is imported only inside functions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
-
-from sealfed.base import arrays
+from sealfed.base import arrays, seeds
 from sealfed.base.arrays import Tensors
 from sealfed.base.timing import Timer
-from sealfed.config.settings import Config, MethodConfig
-from sealfed.data.examples import Examples
-from sealfed.learning.dp.account import Account
-from sealfed.learning.training import Parameters, Trainer, TrainingOptions
-from sealfed.learning.weights import Weights
-from sealfed.methods.outliers import Movement
+from sealfed.config.method_settings import MethodSettings
 from sealfed.protection.requests import ClearRequest, MeanRequest, SumRequest, share
+
+if TYPE_CHECKING:
+    import torch
+
+    from sealfed.config.settings import Config
+    from sealfed.data.examples import Examples
+    from sealfed.learning.dp.account import Account
+    from sealfed.learning.training import Parameters, Trainer
+    from sealfed.learning.weights import Weights
+    from sealfed.methods.outliers import Movement
 
 Round = Generator[MeanRequest | ClearRequest | SumRequest, Any, None]
 
+Arrays = Mapping[str, Any]
+ServerStep = Callable[[Any, Sequence[Arrays], Sequence[float]], Arrays]
+"""Maps the [method] settings, and each site's arrays and weight, to what every site gets back."""
 
-@dataclass
+
+@dataclass(frozen=True, kw_only=True)
+class SiteResources:
+    """What only a real site has. An audit replays a round from its totals, without these."""
+
+    data: Examples  # The training examples, standardised.
+    trainer: Trainer
+    account: Account  # Of the privacy budget that this site has spent.
+    secret: Callable[[str], bytes]  # For a purpose, 32 bytes that all sites and no server know.
+
+
+@dataclass(kw_only=True)
 class Learner:
-    """One site during one round. What a method leaves in `shared` and `personal` is kept.
+    """One site during one round, as a method sees it.
 
-    `shared` must end up the same at every site. The site's own model is `shared | personal`.
-    Entries that are not the model's are kept too, so a method can store its own tensors there.
+    Only `shared` and `personal` outlive the round. The site's own model is `shared | personal`.
+    A method may keep tensors that are not the model's in either.
+
+    Attributes:
+        name: The site's name.
+        round: The round's number, from 1.
+        config: The study's settings.
+        shared: The global state. It must end each round the same at every site.
+        personal: The state that never leaves this site.
+        rounds_trained: How many earlier rounds this site took part in.
+        rank: The rank of this site's LoRA adapter, if the model has one.
+        budget: How many columns of each LoRA matrix this site can afford to encrypt.
+        present: How many sites took part in the last sum.
+        figures: Values for the method to report in rounds.jsonl and the summary.
     """
 
     name: str
     round: int
-    rounds_trained: int
     config: Config
     shared: Tensors
-    personal: Tensors
-    data: Examples
-    trainer: Trainer
-    timer: Timer
-    secret: Callable[[str], bytes]  # For a purpose, 32 bytes that all sites and no server know.
-    account: Account  # Of the privacy that this site has spent.
-    rank: int | None = None  # Of this site's adapter, if the model has one.
-    budget: int | None = None  # The columns of each matrix that it can afford to hide.
-    present: int = 0  # The number of sites in the last sum.
-    figures: dict[str, Any] = field(default_factory=dict)  # For rounds.jsonl and the summary.
-    movement: Movement | None = None  # In the round's first training.
+    personal: Tensors = field(default_factory=dict)
+    rounds_trained: int = 0
+    rank: int | None = None
+    budget: int | None = None
+    present: int = 0
+    figures: dict[str, Any] = field(default_factory=dict)
+    resources: SiteResources | None = None
+    timer: Timer = field(default_factory=Timer)
+    movement: Movement | None = None  # How far the round's first `train` moved the model.
 
     @property
-    def settings(self) -> MethodConfig:
+    def settings(self) -> MethodSettings:
+        """The config's [method] table."""
         return self.config.method
 
     @property
+    def local(self) -> SiteResources:
+        """This site's data, trainer, privacy account and secret."""
+        assert self.resources is not None, "A replayed round has no local data."
+        return self.resources
+
+    @property
+    def data(self) -> Examples:
+        """The training examples."""
+        return self.local.data
+
+    @property
+    def trainer(self) -> Trainer:
+        """The training loop, which holds the live model."""
+        return self.local.trainer
+
+    @property
     def examples(self) -> int:
+        """The number of training examples."""
         return len(self.data)
+
+    @property
+    def buffers(self) -> Collection[str]:
+        """The names of the model's buffers, such as batch statistics."""
+        return self.trainer.weights.buffers
 
     def train(
         self,
@@ -65,18 +119,43 @@ class Learner:
         penalty: Callable[[Parameters], torch.Tensor] | None = None,
         frozen: Collection[str] = (),
     ) -> Tensors:
-        """The model after training on this site's data, drawn towards `anchor` by `pull`.
+        """Train on this site's data with a new optimiser, by DP-SGD if [privacy] is set.
 
-        `penalty` maps the live parameters to a term for the loss. It must not read the data.
+        Args:
+            start: The model's state to start from. It is not changed.
+            epochs: Replaces train.epochs or train.steps.
+            lr: Replaces train.lr.
+            anchor: The centre of a proximal term, pull / 2 · ‖w - anchor‖², as in FedProx.
+            pull: That term's weight, μ.
+            penalty: Maps the live parameters to a term for the loss. It must not read the data.
+            frozen: The names of parameters to leave as they are.
+
+        Returns:
+            The model's state after training.
+
+        Raises:
+            UpdateError: If training gave values that are not finite.
         """
-        course = TrainingOptions(epochs, lr, anchor, pull, penalty, frozen, self.rounds_trained)
+        from sealfed.learning.training import TrainingOptions
+        from sealfed.methods.outliers import Movement
+
+        options = TrainingOptions(
+            epochs=epochs,
+            lr=lr,
+            proximal_center=anchor,
+            proximal_mu=pull,
+            penalty=penalty,
+            frozen=frozen,
+            rounds_trained=self.rounds_trained,
+        )
         if self.config.privacy.on:
             from sealfed.learning.dp import dpsgd  # Opacus is slow to import.
 
-            course = replace(course, gradients=partial(dpsgd.gradients, self.config, self.account))
-        trained = self.timer("train", self.trainer.train, start, self.data, course)
+            private = partial(dpsgd.gradients, self.config, self.local.account)
+            options = replace(options, gradients=private)
+        trained = self.timer("train", self.trainer.train, start, self.data, options)
         for name, tensor in trained.items():
-            arrays.peak(name, arrays.to_numpy(tensor))
+            arrays.peak(name, arrays.to_numpy(tensor))  # Raises if a value is not finite.
         # Clipping, or Adam's scaling, already bounds how far any data can move a model.
         train, weights = self.config.train, self.trainer.weights
         if self.movement is None and train.optimizer == "sgd" and not weights.guarded:
@@ -85,38 +164,78 @@ class Learner:
         return trained
 
     def average(self, trained: Tensors) -> Generator[MeanRequest, Any, Tensors]:
-        """`shared`, with its tensors replaced by the sites' mean of `trained`, weighted by size."""
+        """FedAvg's aggregation: `site.shared = yield from site.average(trained)`.
+
+        Args:
+            trained: This site's tensors. Only those that `shared` also has are sent.
+
+        Returns:
+            `shared`, with those tensors replaced by the sites' mean, weighted by examples.
+        """
         values = {name: trained[name] for name in self.shared if name in trained}
         # Buffers travel whole: as changes, variances can come back negative.
-        buffers = [name for name in self.trainer.weights.buffers if name in values]
+        buffers = [name for name in self.buffers if name in values]
         origin = {name: self.shared[name] for name in values.keys() - buffers}
         mean: Tensors = yield share(values, self.examples, origin=origin, precise=buffers)
-        return self.shared | with_true_variances(mean)
+        return self.shared | clamp_variances(mean)
 
 
-def with_true_variances(mean: Tensors) -> Tensors:
-    """Only ckks-classic has noise that can take a variance of 0 below it."""
+def step_seed(config: Config, site: str, round: int, step: int) -> int:
+    """Each site, round and step has its own random stream. A step ends at each request."""
+    return seeds.derive(config.seed, site, round, step)
+
+
+def clamp_variances(mean: Tensors) -> Tensors:
+    """The noise of ckks-classic can take a running variance of 0 below zero."""
     return {name: t.relu() if name.endswith("running_var") else t for name, t in mean.items()}
 
 
 Steps = Callable[[Learner], Round | None]
 
+# Checkpoints hold a digest of a method from Python. These fields do not change what it computes.
+_TRAIT: dict[str, Any] = {"kw_only": True, "hash": False, "metadata": {"digested": False}}
+
 
 @dataclass(frozen=True)
 class Method:
-    """A round, and optionally which tensors never leave a site and a last step at home."""
+    """A federated algorithm: one site's round, its hooks, and its traits.
+
+    Args:
+        round: Takes a `Learner`. It is a generator that yields requests for sums, or a plain
+            function if nothing is shared.
+        private: `private(settings, weights)` names the tensors that start in `personal`.
+        finish: Like `round`, and run once at every site after the last round.
+        trainings: How often a round calls `train`, for spreading privacy.epsilon.
+        last_epochs: `last_epochs(settings)` is how long `finish` trains, for the same purpose.
+        adds_noise: Whether the method adds its own noise for privacy, in place of DP-SGD.
+
+    The other fields count only for a method that is listed in `config.registry`.
+
+    Attributes:
+        settings: The keys that it adds to the [method] table.
+        trains: Whether it needs a whole model or a LoRA adapter, or takes either.
+        trains_first: Whether a round trains before its first request. An audit then knows from
+            the seed which rows were used.
+        clear_steps: By name, the server's side of each `ClearRequest` that it makes. A method
+            with any is selective: the server can read part of each update.
+        server_settings: The keys that those steps read. The server is told no others.
+    """
 
     round: Steps
-    private: Callable[[MethodConfig, Weights], Collection[str]] | None = None
+    private: Callable[[Any, Weights], Collection[str]] | None = None
     finish: Steps | None = None
-    # For spreading privacy.epsilon: calls of `train` in a round, and epochs in `finish`.
     trainings: int = 1
-    last_epochs: Callable[[MethodConfig], int] | None = None
+    last_epochs: Callable[[Any], int] | None = None
     adds_noise: bool = False
+    settings: type[MethodSettings] = field(default=MethodSettings, **_TRAIT)
+    trains: Literal["model", "adapter", "either"] = field(default="model", **_TRAIT)
+    trains_first: bool = field(default=True, **_TRAIT)
+    clear_steps: Mapping[str, ServerStep] = field(default_factory=dict, **_TRAIT)
+    server_settings: Collection[str] = field(default=(), **_TRAIT)
 
 
 def if_never_sampled(personalise: Callable[[Learner], object]) -> Steps:
-    """A last step that gives a personal model to each site that no round has."""
+    """A `finish` hook that gives a personal model to each site that was sampled in no round."""
 
     def finish(site: Learner) -> None:
         if not site.rounds_trained:

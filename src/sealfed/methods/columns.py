@@ -1,4 +1,4 @@
-"""What cka-lora and she-lora have in common: scoring columns, and averaging with a few hidden."""
+"""What cka-lora and she-lora share: scoring columns, and averaging with a few encrypted."""
 
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
@@ -6,24 +6,31 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import NonNegativeInt
 
 from sealfed.base import lowrank
 from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.lowrank import Factors
-from sealfed.learning.language import calibration, lora_state
+from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner, Round
-from sealfed.methods.lora import keep_own_cut, seed_for
+from sealfed.methods.lora import keep_own_cut, svd_seed
+from sealfed.methods.selective import SelectiveSettings
 from sealfed.protection.requests import ClearRequest, share
 from sealfed.protection.selective import scores
 from sealfed.protection.selective.order_preserving import OrderPreservingEncoder
 
 if TYPE_CHECKING:
+    from sealfed.learning.language.calibration import Seen
     from sealfed.learning.language.tuner import Tuner
 
 
+class ColumnSettings(SelectiveSettings):
+    hidden_columns: NonNegativeInt = 19
+
+
 @dataclass(frozen=True)
-class Hidden:
-    """One matrix's agreed columns. This site hides the first `own`, and all sites `common`."""
+class AgreedColumns:
+    """One matrix's agreed columns. This site encrypts the first `own`, and all sites `common`."""
 
     columns: NDArray[np.intp]
     own: int
@@ -31,36 +38,41 @@ class Hidden:
 
 
 @dataclass(frozen=True)
-class Proposal:
+class BestColumns:
     """A site's best columns of one matrix."""
 
     best: NDArray[np.intp]
     scores: Floats
-    disguise: OrderPreservingEncoder
+    encoder: OrderPreservingEncoder
 
-    def disguised(self) -> list[NDArray[np.int64]]:
-        return [self.disguise.columns(self.best), self.disguise.scores(self.scores)]
+    def encoded(self) -> list[NDArray[np.int64]]:
+        return [self.encoder.columns(self.best), self.encoder.scores(self.scores)]
 
 
-def observe(site: Learner, trained: Tensors) -> calibration.Seen:
+def observe(site: Learner, trained: Tensors) -> "Seen":
     tuner, rows = cast("Tuner", site.trainer), site.settings.calibration_rows
     return site.timer("calibrate", tuner.observe, trained, site.data, rows)
 
 
 def propose(
-    site: Learner, trained: Tensors, seen: calibration.Seen, counts: Mapping[str, int]
-) -> dict[str, Proposal]:
+    site: Learner, trained: Tensors, seen: "Seen", counts: Mapping[str, int]
+) -> dict[str, BestColumns]:
     proposals = {}
     for name, factors in lora_state.matrices(trained).items():
         score = scores.wanda(factors.a, seen.input_norms[name])
         best = np.argsort(-score, kind="stable")[: counts[name]]
-        disguise = OrderPreservingEncoder(site.secret(f"{site.round}/{name}"), len(score))
-        proposals[name] = Proposal(best, score[best], disguise)
+        encoder = OrderPreservingEncoder(site.local.secret(f"{site.round}/{name}"), len(score))
+        proposals[name] = BestColumns(best, score[best], encoder)
     return proposals
 
 
-def aggregate(site: Learner, trained: Tensors, hidden: Mapping[str, Hidden], cap: int) -> Round:
-    """The paper's ratio is columns over m + n: the share of an adapter's values that is hidden."""
+def aggregate(
+    site: Learner, trained: Tensors, hidden: Mapping[str, AgreedColumns], cap: int
+) -> Round:
+    """Average the adapters, with the agreed columns encrypted and the others in clear.
+
+    The paper's ratio is columns over m + n: the share of an adapter's values that is encrypted.
+    """
     own, adapter = lora_state.matrices(trained), None
     while adapter is None:
         adapter = yield from _mean(site, own, lora_state.head(trained), hidden)
@@ -76,7 +88,7 @@ def aggregate(site: Learner, trained: Tensors, hidden: Mapping[str, Hidden], cap
 
 
 def _mean(
-    site: Learner, own: Mapping[str, Factors], head: Tensors, hidden: Mapping[str, Hidden]
+    site: Learner, own: Mapping[str, Factors], head: Tensors, hidden: Mapping[str, AgreedColumns]
 ) -> Generator[Any, Any, Tensors | None]:
     """The next global adapter, or None if a site left and the two parts have other weights."""
     old, values, readable = lora_state.matrices(site.shared), {}, {}
@@ -98,13 +110,16 @@ def _mean(
 
     adapter = {}
     for name, rest in lowrank.by_module(clear).items():
-        whole, seed = _joined(rest, mean[name], hidden[name]), seed_for(site, name)
+        whole, seed = (
+            _joined(rest, mean[name], hidden[name]),
+            svd_seed(site.config.seed, site.round, name),
+        )
         adapter[name] = site.timer("factor", lowrank.truncated, whole, old[name].rank, seed)
     return lora_state.tensors(adapter) | {name: mean[name] for name in head}
 
 
-def _joined(rest: Factors, values: NDArray[Any], hidden: Hidden) -> Factors:
-    """`values` in the agreed columns, plus `rest` in all but those that every site hides."""
+def _joined(rest: Factors, values: NDArray[Any], hidden: AgreedColumns) -> Factors:
+    """`values` in the agreed columns, plus `rest` in all but those that every site encrypts."""
     columns, width = hidden.columns, rest.a.shape[1] + hidden.common
     a = np.zeros((rest.rank + len(columns), width))
     a[: rest.rank, np.delete(np.arange(width), columns[: hidden.common])] = rest.a

@@ -1,6 +1,13 @@
-"""Ditto (Li et al. 2021): FedAvg, and at each site a personal model drawn to the global one."""
+"""Ditto (Li et al. 2021): FedAvg, and at each site a personal model with a proximal term."""
+
+from pydantic import Field, NonNegativeFloat
 
 from sealfed.methods.base import Learner, Method, Round, if_never_sampled
+from sealfed.methods.finetune import PersonalSettings
+
+
+class DittoSettings(PersonalSettings):
+    lambda_: NonNegativeFloat = Field(default=2.0, alias="lambda")
 
 
 def ditto(site: Learner) -> Round:
@@ -16,4 +23,4 @@ def personalise(site: Learner) -> None:
     site.personal = site.train(start, lr=lr, anchor=site.shared, pull=settings.lambda_)
 
 
-METHOD = Method(ditto, finish=if_never_sampled(personalise), trainings=2)
+METHOD = Method(ditto, finish=if_never_sampled(personalise), trainings=2, settings=DittoSettings)

@@ -1,11 +1,20 @@
 """FedPer (Arivazhagan et al. 2019): the sites share the base layers, and each keeps its head."""
 
+from typing import TYPE_CHECKING
+
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.wording import suggestion
-from sealfed.config.settings import MethodConfig
-from sealfed.learning.weights import Weights
+from sealfed.config.method_settings import MethodSettings
+from sealfed.config.section import Names
 from sealfed.methods.base import Learner, Method, Round, if_never_sampled
+
+if TYPE_CHECKING:
+    from sealfed.learning.weights import Weights
+
+
+class FedPerSettings(MethodSettings):
+    head: Names | None = None
 
 
 def fedper(site: Learner) -> Round:
@@ -18,7 +27,7 @@ def train_with_head(site: Learner) -> Tensors:
     return trained
 
 
-def head(settings: MethodConfig, weights: Weights) -> set[str]:
+def head(settings: FedPerSettings, weights: "Weights") -> set[str]:
     """The tensors under method.head: by default the module "head", or else the last layer."""
     names = [alias for aliases in weights.aliases.values() for alias in aliases]
     chosen = set()
@@ -44,7 +53,7 @@ def head(settings: MethodConfig, weights: Weights) -> set[str]:
     return chosen & weights.aliases.keys()
 
 
-def _default_head(weights: Weights) -> str:
+def _default_head(weights: "Weights") -> str:
     parameters = weights.model.named_parameters(remove_duplicate=False)
     names = [name for name, parameter in parameters if parameter.requires_grad]
     if any(name.startswith("head.") for name in names):
@@ -52,4 +61,6 @@ def _default_head(weights: Weights) -> str:
     return names[-1].rpartition(".")[0] or names[-1]
 
 
-METHOD = Method(fedper, private=head, finish=if_never_sampled(train_with_head))
+METHOD = Method(
+    fedper, private=head, finish=if_never_sampled(train_with_head), settings=FedPerSettings
+)

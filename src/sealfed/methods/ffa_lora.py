@@ -14,4 +14,4 @@ def ffa_lora(site: Learner) -> Round:
     keep_own_cut(site)
 
 
-METHOD = Method(ffa_lora, finish=keep_own_cut)
+METHOD = Method(ffa_lora, finish=keep_own_cut, trains="adapter")

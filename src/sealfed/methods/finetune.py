@@ -1,7 +1,18 @@
 """FedFinetune: FedAvg, and then each site trains a copy of the final model a little more."""
 
+from pydantic import PositiveFloat, PositiveInt
+
+from sealfed.config.method_settings import MethodSettings
 from sealfed.methods.base import Learner, Method
 from sealfed.methods.fedavg import fedavg
+
+
+class PersonalSettings(MethodSettings):
+    personal_lr: PositiveFloat | None = None
+
+
+class FinetuneSettings(PersonalSettings):
+    finetune_epochs: PositiveInt = 2
 
 
 def finetune(site: Learner) -> None:
@@ -10,4 +21,9 @@ def finetune(site: Learner) -> None:
     site.personal = site.train(site.shared, epochs=site.settings.finetune_epochs, lr=lr)
 
 
-METHOD = Method(fedavg, finish=finetune, last_epochs=lambda settings: settings.finetune_epochs)
+METHOD = Method(
+    fedavg,
+    finish=finetune,
+    last_epochs=lambda settings: settings.finetune_epochs,
+    settings=FinetuneSettings,
+)

@@ -1,26 +1,33 @@
 """HetLoRA (Cho et al., arXiv 2401.06432): factors are padded with zeros and averaged.
 
-Sites count by the size of their product, and give up ranks that a penalty has made shrink.
+Each site is weighted by the norm of its B·A, and prunes the ranks that a penalty has shrunk.
 """
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
+from pydantic import Field, NonNegativeFloat
 
 from sealfed.base import arrays
 from sealfed.base.lowrank import A, B
+from sealfed.config.method_settings import MethodSettings
 from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner, Method, Round
 from sealfed.protection.requests import share
+
+
+class HetLoraSettings(MethodSettings):
+    decay: float = Field(default=0.99, gt=0, le=1)
+    penalty: NonNegativeFloat = 0.005
 
 
 def hetlora(site: Learner) -> Round:
     _keep_own(site)
     received, settings = site.personal, site.settings
     kept = max(1, int(settings.decay * lora_state.rank(received)))
-    tail = partial(_tail, kept)
+    tail = partial(_tail_norm, kept)
     trained = site.train(received, penalty=lambda live: settings.penalty * tail(live))
     site.personal = lora_state.cut(trained, kept) if tail(trained) < tail(received) else trained
 
@@ -40,11 +47,13 @@ def _keep_own(site: Learner) -> None:
     site.personal = lora_state.cut(site.shared, rank)
 
 
-def _tail(kept: int, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def _tail_norm(kept: int, state: Mapping[str, Any]) -> Any:
     """Σ ‖B[:, kept:]‖·‖A[kept:]‖ over the layers."""
+    import torch
+
     layers = [name.removesuffix(A) for name in state if name.endswith(A)]
     sizes = [state[name + B][:, kept:].norm() * state[name + A][kept:].norm() for name in layers]
     return torch.stack(sizes).sum()
 
 
-METHOD = Method(hetlora, finish=_keep_own)
+METHOD = Method(hetlora, finish=_keep_own, settings=HetLoraSettings, trains="adapter")

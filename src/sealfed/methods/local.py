@@ -11,5 +11,8 @@ def local(site: Learner) -> None:
 
 
 METHOD = Method(
-    local, private=lambda settings, weights: weights.aliases, finish=if_never_sampled(local)
+    local,
+    private=lambda settings, weights: weights.aliases,
+    finish=if_never_sampled(local),
+    trains="either",
 )

@@ -1,26 +1,62 @@
-"""LoRA of mixed ranks, with nothing in clear: a randomised SVD that the sites run by hidden sums.
+"""LoRA of mixed ranks, with nothing in clear: a randomised SVD by secure aggregation.
 
 The next adapter is the truncated SVD of M = G + Σ pᵢΔᵢ, where G is the global adapter and Δᵢ what
-training changed in site i's cut of it. Randomised SVD needs only products with M, which are sums.
+training changed in site i's truncation of it. That needs only products with M, which are sums.
 """
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+)
 
 from sealfed.base import lowrank, seeds
 from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.errors import UpdateError
 from sealfed.base.lowrank import Factors
+from sealfed.config.method_settings import MethodSettings
 from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner, Method, Round
 from sealfed.protection.requests import MeanRequest, share
 
-_PROOF = "proof of the bases"
+MOST_RANK = 1024
+
+_CHECKSUM = "proof of the bases"
 _DISAGREEMENT = 1e-4
+
+
+def _per_site(noun: str, value: object) -> object:
+    given = [value] if isinstance(value, int) else value
+    each = list(given.values()) if isinstance(given, dict) else given
+    if isinstance(each, list) and each and all(type(r) is int and 0 < r <= MOST_RANK for r in each):
+        return given
+    raise ValueError(
+        f"{value!r} is not a {noun} from 1 to {MOST_RANK}, a list of them, or a table by site."
+    )
+
+
+Ranks = Annotated[list[int] | dict[str, int], BeforeValidator(partial(_per_site, "rank"))]
+Budgets = Annotated[list[int] | dict[str, int], BeforeValidator(partial(_per_site, "budget"))]
+
+
+class AdapterSettings(MethodSettings):
+    """The adapter's shape, under whichever method tunes it, and its randomised SVD."""
+
+    ranks: Ranks | None = None
+    alpha: PositiveFloat | None = None
+    rslora: bool = False
+    oversampling: int = Field(default=8, ge=0, le=MOST_RANK)
+    power_iterations: int | None = Field(default=None, ge=0, le=20)
+
+
+class LoraSettings(AdapterSettings):
+    rule: Literal["changes", "flexlora"] = "changes"
 
 
 @dataclass(frozen=True)
@@ -44,7 +80,12 @@ def lora(site: Learner) -> Round:
     before = site.shared if site.settings.rule == "flexlora" else site.personal
     views = [lora_state.matrices(state) for state in (site.shared, before, trained)]
     layers = {
-        name: Layer(views[0][name], views[1][name], views[2][name], seed_for(site, name))
+        name: Layer(
+            views[0][name],
+            views[1][name],
+            views[2][name],
+            svd_seed(site.config.seed, site.round, name),
+        )
         for name in views[0]
     }
     adapter = None
@@ -55,13 +96,14 @@ def lora(site: Learner) -> Round:
 
 
 def keep_own_cut(site: Learner) -> None:
+    """Set the personal adapter to the global one, truncated to this site's rank."""
     assert site.rank is not None
     site.personal = lora_state.cut(site.shared, site.rank)
 
 
-def seed_for(site: Learner, layer: str) -> int:
-    """The same at every site."""
-    return seeds.derive(site.config.seed, "svd", site.round, layer)
+def svd_seed(seed: int, round: int, layer: str) -> int:
+    """The same at every site, so that all of them get the same factors."""
+    return seeds.derive(seed, "svd", round, layer)
 
 
 def _svd(
@@ -71,12 +113,12 @@ def _svd(
     factor: Callable[..., Any] = partial(site.timer.__call__, "factor")
     settings = site.settings
     bases = {name: factor(_probes, layer, settings.oversampling) for name, layer in layers.items()}
-    products, head = yield from _times(site, layers, bases, head)
+    products, head = yield from _multiply(site, layers, bases, head)
     present, sides = site.present, layers
     for _ in range(1 + 2 * (settings.power_iterations or 0)):
         sides = {name: layer.T for name, layer in sides.items()}
         bases = {name: factor(lowrank.basis, products[name], layers[name].seed) for name in layers}
-        products, _ = yield from _times(site, sides, bases, {})
+        products, _ = yield from _multiply(site, sides, bases, {})
         if site.present != present:
             return None
     svd = partial(factor, lowrank.from_projection)
@@ -96,15 +138,15 @@ def _probes(layer: Layer, extra: int) -> Floats:
     return np.hstack([a.T, more / width**0.5])
 
 
-def _times(
+def _multiply(
     site: Learner, layers: Mapping[str, Layer], bases: Mapping[str, Floats], head: Tensors
 ) -> Generator[MeanRequest, Any, tuple[dict[str, Floats], Tensors]]:
-    """M times each basis, and the mean of `head`, by one hidden sum."""
-    changes, proof = site.timer("factor", _changes, layers, bases)
+    """M times each basis, and the mean of `head`, by one secure sum."""
+    changes, checksum = site.timer("factor", _changes, layers, bases)
     origin = {name: site.shared[name] for name in head}
-    values = changes | head | {_PROOF: proof}
-    mean = yield share(values, site.examples, origin=origin, precise=[_PROOF])
-    if not np.allclose(mean[_PROOF], proof, rtol=0, atol=_DISAGREEMENT):
+    values = changes | head | {_CHECKSUM: checksum}
+    mean = yield share(values, site.examples, origin=origin, precise=[_CHECKSUM])
+    if not np.allclose(mean[_CHECKSUM], checksum, rtol=0, atol=_DISAGREEMENT):
         raise UpdateError(
             "The sites' linear algebra gave different bases, so the round was not applied. "
             "Install the same releases of sealfed and NumPy at every site."
@@ -118,13 +160,13 @@ def _times(
 def _changes(
     layers: Mapping[str, Layer], bases: Mapping[str, Floats]
 ) -> tuple[dict[str, Any], Floats]:
-    """Each change times its basis, and a random mixture of each column of the bases."""
-    changes, proofs = {}, []
+    """Each change times its basis, and a checksum of the bases: a random mix of each column."""
+    changes, checksums = {}, []
     for name, layer in layers.items():
         basis = bases[name]
         changes[name] = (layer.after @ basis - layer.before @ basis).astype(np.float32)
-        proofs.append(lowrank.noise(layer.seed + 3, len(basis)) @ basis)
-    return changes, np.concatenate(proofs)
+        checksums.append(lowrank.noise(layer.seed + 3, len(basis)) @ basis)
+    return changes, np.concatenate(checksums)
 
 
-METHOD = Method(lora, finish=keep_own_cut)
+METHOD = Method(lora, finish=keep_own_cut, settings=LoraSettings, trains="adapter")

@@ -2,17 +2,27 @@
 
 import math
 
-import torch
+from pydantic import PositiveFloat, PositiveInt
 
 from sealfed.base.arrays import Tensors
-from sealfed.data.agreement import secure_sums
-from sealfed.learning.dp import noise
+from sealfed.config.method_settings import MethodSettings
 from sealfed.methods.base import Learner, Method, Round
 
 _CLIP = "nbafl/clip"
 
 
+class NbaflSettings(MethodSettings):
+    nominal_epsilon: PositiveFloat = 50.0
+    exposures: PositiveInt = 1
+    clip: PositiveFloat | None = None
+
+
 def nbafl(site: Learner) -> Round:
+    import torch
+
+    from sealfed.data.agreement import secure_sums
+    from sealfed.learning.dp import noise
+
     settings = site.settings
     if _CLIP not in site.shared:
         site.shared[_CLIP] = torch.tensor(settings.clip or 2 * _norm(site.shared) or 1.0)
@@ -21,7 +31,7 @@ def nbafl(site: Learner) -> Round:
     constant = math.sqrt(2 * math.log(1.25 / site.config.privacy.delta))
     sigma = constant * settings.exposures * (2 * clip / smallest) / settings.nominal_epsilon
     # The paper's 2C/m does not hold for SGD. Clipping does bound any change of the data by 2C.
-    site.account.spend(sigma / (2 * clip), 1.0, 1)
+    site.local.account.spend(sigma / (2 * clip), 1.0, 1)
 
     trained = site.train(site.shared)
     shrink = max(1.0, _norm(trained) / clip)
@@ -34,4 +44,4 @@ def _norm(model: Tensors) -> float:
     return math.hypot(*(float(tensor.double().norm()) for tensor in model.values()))
 
 
-METHOD = Method(nbafl, adds_noise=True)
+METHOD = Method(nbafl, adds_noise=True, settings=NbaflSettings, trains_first=False)

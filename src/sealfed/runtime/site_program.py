@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from sealfed.base import seeds
 from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.timing import Timer
@@ -21,10 +20,8 @@ from sealfed.learning.dp.account import Account, Spending
 from sealfed.learning.training import Sums
 from sealfed.learning.weights import Weights
 from sealfed.methods import outliers
-from sealfed.methods.base import Learner, Steps
+from sealfed.methods.base import Learner, SiteResources, Steps, step_seed
 from sealfed.protection.requests import ClearRequest, MeanRequest, SumRequest
-from sealfed.protection.selective import in_clear
-from sealfed.protection.selective.steps import for_method
 from sealfed.protocol.site import Play
 from sealfed.protocol.state import State, Yardstick
 from sealfed.runtime.study import Study, StudyDraft
@@ -58,7 +55,7 @@ class SiteProgram:
             state, shared=state.shared or start.shared, personal=state.personal or start.personal
         )
         if stage == "open":
-            if study.config.model.pretrained:
+            if study.config.task.scores_base:
                 yield from self._score(study, {"base": state.shared | state.personal}, state, True)
             return state
 
@@ -68,19 +65,21 @@ class SiteProgram:
             steps_planned += study.trainer.steps(size, method.last_epochs(study.config.method))
         # Copies, so that a method which works in place cannot spoil the last whole round.
         site = Learner(
-            self.name,
-            number,
-            state.rounds_trained,
-            study.config,
-            _copied(state.shared),
-            _copied(state.personal),
-            scaling.applied(state.scaling, data.train),
-            study.trainer,
-            self.timer,
-            self.secret,
-            Account(self.spending, self.name, steps_planned),
-            study.ranks.get(self.name),
-            study.budgets.get(self.name),
+            name=self.name,
+            round=number,
+            config=study.config,
+            shared=_copied(state.shared),
+            personal=_copied(state.personal),
+            rounds_trained=state.rounds_trained,
+            rank=study.ranks.get(self.name),
+            budget=study.budgets.get(self.name),
+            timer=self.timer,
+            resources=SiteResources(
+                data=scaling.applied(state.scaling, data.train),
+                trainer=study.trainer,
+                account=Account(self.spending, self.name, steps_planned),
+                secret=self.secret,
+            ),
         )
         sent = None
         if steps := method.round if stage == "train" else method.finish:
@@ -148,7 +147,7 @@ def _follow(
 
     Returns how far training moved the model, if anything was sent after it.
     """
-    seed = partial(seeds.derive, site.config.seed, site.name, site.round)
+    seed = partial(step_seed, site.config, site.name, site.round)
     site.trainer.seed(seed(0))
     requests, answer = steps(site), None
     if not isinstance(requests, Generator):
@@ -164,8 +163,9 @@ def _follow(
                 f"The method yielded a {type(request).__name__}. "
                 "Write `yield share(...)` or `yield from site.average(...)`."
             )
-        if isinstance(request, ClearRequest) and in_clear.PREFIX + request.step not in for_method(
-            site.config
+        if (
+            isinstance(request, ClearRequest)
+            and request.step not in site.settings.traits.clear_steps
         ):
             raise ConfigError(
                 f'The method would send its step "{request.step}" to the server in clear, which '

@@ -5,55 +5,24 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 
 from sealfed import methods
-from sealfed.base import seeds
-from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError, DataError, explain
 from sealfed.config import compatibility
-from sealfed.config.registry import SELECTIVE_METHODS, TEXT_MODELS
 from sealfed.config.settings import Config
 from sealfed.data import examples, scaling
-from sealfed.data.agreement.budget import Budget
-from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.examples import Examples, SiteData
 from sealfed.data.schema import Schema
 from sealfed.learning import models
-from sealfed.learning.supervised import Loss, Supervised
-from sealfed.learning.task import Setup, SiteIdentity
+from sealfed.learning.supervised import Loss
+from sealfed.learning.task import LocalData, Setup, SiteIdentity, TaskInputs, seed_model
 from sealfed.learning.training import Trainer
 from sealfed.methods.base import Method
 from sealfed.protocol.state import State
-
-_TEXT_TRAINING = {"optimizer": "adamw", "lr": 0.003}  # An LSTM learns next to nothing by SGD.
-
-
-class LocalData(Protocol):
-    """The rows of the sites in this process."""
-
-    names: list[str]
-    left_out: Counter[str]
-    terms: dict[str, Any]  # What other sites' data must have in common with it.
-
-    def size(self, name: str) -> int:
-        """A site's number of training rows."""
-
-    def digest(self, name: str) -> str:
-        """Changes with a site's rows and their order. It must never leave the site."""
-
-    def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
-        """One site's part in finding what all sites' models take and give, and the scaling."""
-
-    def disclosed(self) -> dict[str, list[str]]:
-        """By column, the values that have left these sites in the opening round."""
-
-    def described(self, schema: Schema) -> Schema: ...
-
-    def examples(self, schema: Schema) -> dict[str, SiteData]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +86,7 @@ class StudyDraft:
             )
             self.study = None
             data = self.local_data.examples(schema)
-            torch.manual_seed(seeds.derive(self.config.seed, "model"))
+            seed_model(self.config)
             setup = self.equip(schema)
             if setup.config.privacy.on or self.method.adds_noise:
                 _guard(setup.trainer)
@@ -136,67 +105,22 @@ def prepare(
     method: methods.MethodSource | None = None,
     identity: SiteIdentity | None = None,
 ) -> StudyDraft:
+    """Read the data and choose the task and the method. Without `identity`, for a simulation."""
     given = {"model": model, "sites": sites, "loss": loss, "method": method}
     chosen = methods.resolve(method or config.method.name)
     if method is not None:
         config = _checked_for(config, chosen)
-    local_data: LocalData
-    equip: Callable[[Schema], Setup]
-    if config.model.pretrained:
-        if model is not None or loss is not None:
-            raise ConfigError(
-                f'model.name is "{config.model.name}", a language model, so it takes no model= or '
-                "loss=. To tune your own, save it with its tokenizer and name that folder."
-            )
-        from sealfed.learning.language import setup  # transformers is slow to import.
-
-        local_data, equip = setup.prepare(config, sites, identity)
-    else:
-        source = config.model.name if model is None else model
-        builder = None if source is None else models.resolve(source)
-        if model is not None:
-            config = _with(config, "model", name=None)
-        local_data = local_data_of(
-            config, sites, identity, not builder or models.takes(builder, "classes")
-        )
-        equip = partial(_ordinary, config, builder, loss)
-    examples.check_sites(identity.everyone if identity else local_data.names, config.min_sites)
+    # In a simulation only the data tells how many sites there are, so min_sites is fitted after.
+    inputs = TaskInputs(model=model, sites=sites, loss=loss, identity=identity)
+    prepared, local_data, build = config.task.prepare(
+        config if identity else config.resolved(sites=2), inputs
+    )
+    examples.check_sites(identity.everyone if identity else local_data.names, prepared.min_sites)
+    if not identity:
+        min_sites = config.resolved(len(local_data.names)).min_sites
+        prepared = prepared.model_copy(update={"min_sites": min_sites})
     from_python = [part for part, value in given.items() if value is not None]
-    return StudyDraft(config, local_data, chosen, equip, from_python)
-
-
-def local_data_of(
-    config: Config,
-    sites: Mapping[str, Any] | None,
-    identity: SiteIdentity | None = None,
-    classes: bool = False,
-) -> LocalData:
-    """Each kind is imported when it is needed, since pandas and transformers are slow to."""
-    if config.model.pretrained:
-        from sealfed.learning.language.corpus import Corpus
-
-        return Corpus(config, sites, identity.name if identity else None)
-    if sites is not None:
-        return examples.PythonData(sites, classes)
-    from sealfed.data.file_data import FileData
-
-    return FileData(config, identity.name if identity else None)
-
-
-def _ordinary(
-    config: Config, builder: models.Builder | None, loss: Loss | None, schema: Schema
-) -> Setup:
-    if builder is None:
-        name = models.default_name(schema)
-        config, builder = _with(config, "model", name=name), models.BUILT_IN[name]
-    chosen = config.train.model_fields_set & _TEXT_TRAINING.keys() or config.train.momentum
-    if config.model.name in TEXT_MODELS and not chosen:
-        config = _with(config, "train", **_TEXT_TRAINING)
-    return Setup(config, Supervised(models.build(builder, schema), config.train, loss, schema))
-
-
-def _with(config: Config, section: str, **changes: Any) -> Config:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=changes)})
+    return StudyDraft(prepared, local_data, chosen, partial(build, prepared), from_python)
 
 
 def _checked_for(config: Config, method: Method) -> Config:
@@ -204,10 +128,10 @@ def _checked_for(config: Config, method: Method) -> Config:
     name = methods.built_in_name(method)
     if name is None:
         return config
-    named = _with(config, "method", name=name)
+    named = config.updated("method", name=name)
     Config(**{key: getattr(named, key) for key in named.model_fields_set})
     # The server and the sites take steps in clear only for the method that the config names.
-    return named if name in SELECTIVE_METHODS else config
+    return named if named.method.traits.clear_steps else config
 
 
 def _guard(trainer: Trainer) -> None:

@@ -1,30 +1,25 @@
 """Using a model that a run saved."""
 
 import json
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import pandas as pd
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
-from torch import nn
 
 from sealfed.base.errors import ConfigError, DataError
 from sealfed.base.wording import suggestion
-from sealfed.config.settings import Config, DataConfig
-from sealfed.data import file_data, predictions, scaling
+from sealfed.config import registry
+from sealfed.config.settings import Config
+from sealfed.data import predictions
 from sealfed.data.readers import sources
 from sealfed.data.readers.sheets import ReadOptions
 from sealfed.data.schema import Schema
-from sealfed.learning import models, training
 from sealfed.learning.models import Builder
+from sealfed.learning.task import SavedModel
 from sealfed.output.run_folder import CARD, FORMAT
-
-_VALUES_AT_ONCE = 2**17
 
 
 def predict(
@@ -77,20 +72,13 @@ def predict_as_spelt(
             "This run's data came from Python, so it has no columns to read. "
             "Load its model.safetensors into your model, and call that."
         )
-    settings = {"data": schema.reading, **(schema.language or {})}
-    if schema.language:
-        settings["model"] |= {"adapter": place.resolve()} | ({"name": model} if model else {})
-    config = Config.changed(settings, overrides)
-    table = _table(rows, schema, config.data)
+    saved = SavedModel(place, card, schema, model)
+    tasks = registry.tasks()
+    task = next((task for task in tasks[1:] if task.saved(saved)), tasks[0])
+    config = Config.changed(task.prediction_settings(saved), overrides)
+    table = _table(rows, schema, ReadOptions(config.data, schema.features, task.reads_text))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        if schema.language:
-            from sealfed.learning.language import prediction
-
-            found = prediction.predict(config, schema, table)
-        else:
-            network = _network(place, model or card["model"], schema)
-            network.to(training.device(config.train.device))
-            found = _outputs(network, card["scaling"], schema, table, config.data)
+        found = task.predict(saved, config, table)
     plain = [name for name in table if all(map(_is_plain, table[name].dropna().head(1)))]
     shown = table[plain].rename(columns=lambda name: f"input_{name}" if name in found else name)
     result = pd.concat([shown.reset_index(drop=True), found], axis=1)
@@ -101,49 +89,16 @@ def _is_plain(cell: object) -> bool:
     return pd.api.types.is_scalar(cell) and not isinstance(cell, bytes)
 
 
-def _table(rows: Any, schema: Schema, config: DataConfig) -> pd.DataFrame:
+def _table(rows: Any, schema: Schema, reading: ReadOptions) -> pd.DataFrame:
     features = schema.features or []
     if isinstance(rows, str | Path):
-        table = sources.read(
-            str(rows), ReadOptions(config, features, bool(schema.language)), "test"
-        ).rows
+        table = sources.read(str(rows), reading, "test").rows
     else:
         table = sources.joined({"The table": sources.from_python(rows)}, features)
     if schema.kind == "image" and features[0] not in table:
         table = table.rename(columns={"image": features[0]})
     sources.require(table, features)
     return table
-
-
-def _network(place: Path, source: str | Builder | None, schema: Schema) -> nn.Module:
-    if source is None:
-        raise ConfigError(
-            "This run's model came from Python. Give it again, with --model or model=."
-        )
-    network = models.build(models.resolve(source), schema)
-    try:
-        network.load_state_dict(safetensors.torch.load_file(place / "model.safetensors"))
-    except (RuntimeError, SafetensorError) as error:
-        raise DataError(
-            f"The weights in {place} cannot be loaded into the model. {error}"
-        ) from None
-    return network.eval()
-
-
-def _outputs(
-    network: nn.Module, moments: Any, schema: Schema, table: pd.DataFrame, config: DataConfig
-) -> pd.DataFrame:
-    inputs = file_data.inputs_for(schema, table, config).encoded(schema, warn=True)
-    scale = {name: torch.tensor(values) for name, values in (moments or {}).items()}
-    weight, parts = next(network.parameters()), []
-    for rows in torch.arange(len(table)).split(max(1, _VALUES_AT_ONCE // math.prod(schema.shape))):
-        batch = scaling.standardise(scale, inputs(rows)) if scale else inputs(rows)
-        parts.append(
-            network(batch.to(weight if batch.is_floating_point() else weight.device)).cpu()
-        )
-    if schema.target:
-        return predictions.quantities(torch.cat(parts), *schema.target)
-    return predictions.classes(torch.cat(parts), schema.labels or [])
 
 
 def _model_folder(folder: Path, site: str | None) -> Path:

@@ -13,7 +13,7 @@ from torch import nn
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.lowrank import A, B
-from sealfed.config.settings import MethodConfig
+from sealfed.config.method_settings import MethodSettings
 from sealfed.learning.language import lora_state
 from sealfed.learning.language.attach import WEIGHTS_FILE
 from sealfed.learning.weights import Snapshot, Weights
@@ -27,7 +27,7 @@ class Adapter(Weights):
 
     file = WEIGHTS_FILE
 
-    def __init__(self, model: Any, settings: MethodConfig, new_base: Callable[[], Any]) -> None:
+    def __init__(self, model: Any, settings: MethodSettings, new_base: Callable[[], Any]) -> None:
         self.model, self._settings, self._new_base = model, settings, new_base
         self._peft_config = model.peft_config[_ACTIVE]
         self.network = model.get_base_model()

@@ -1,11 +1,10 @@
 """An adapter as methods hold it: tensors, in which B·A is the whole change to a layer's weight.
 
 LoRA's scale is folded into B, so adapters of any rank and alpha can be compared and added.
+A server imports this with the methods, so torch is imported only inside functions.
 """
 
 from collections.abc import Mapping
-
-import torch
 
 from sealfed.base import lowrank
 from sealfed.base.arrays import Tensors
@@ -23,6 +22,8 @@ def head(state: Tensors) -> Tensors:
 
 
 def tensors(adapter: Mapping[str, Factors]) -> Tensors:
+    import torch
+
     return {name: torch.from_numpy(array) for name, array in lowrank.as_arrays(adapter).items()}
 
 
@@ -33,6 +34,8 @@ def cut(state: Tensors, most: int) -> Tensors:
 
 def padded(state: Tensors, like: Tensors) -> Tensors:
     """The adapter with zeros for the ranks that only `like` has. Other tensors stay as they are."""
+    import torch
+
     wide = {name: torch.zeros_like(like[name]) for name in state if name.endswith((A, B))}
     for name, tensor in wide.items():
         tensor[: state[name].shape[0], : state[name].shape[1]] = state[name]

@@ -1,6 +1,6 @@
 """From a config to the data, the adapted model and the ranks of a language study."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -20,7 +20,7 @@ from sealfed.learning.language.corpus import Corpus
 from sealfed.learning.language.generator import TextGenerator
 from sealfed.learning.language.mmlu import Mmlu
 from sealfed.learning.language.pretrained import Base
-from sealfed.learning.task import Setup, SiteIdentity
+from sealfed.learning.task import PreparedTask, Setup, SiteIdentity
 
 DEFAULT_RANK = 8
 
@@ -28,10 +28,7 @@ DEFAULT_RANK = 8
 _PROBE = " The Patient's naïve  café bill:\t1234.56 €\r\n\nunremarkable ﬁndings, 病院 🙂 "
 
 
-def prepare(
-    config: Config, given: Mapping[str, Any] | None, identity: SiteIdentity | None
-) -> tuple[Corpus, Callable[[Schema], Setup]]:
-    corpus = Corpus(config, given, identity.name if identity else None)
+def prepare(config: Config, corpus: Corpus, identity: SiteIdentity | None) -> PreparedTask:
     settings = config.method
     ranks = by_site("rank", settings.ranks or [DEFAULT_RANK], corpus.names, identity)
     budgets = by_site(
@@ -42,7 +39,7 @@ def prepare(
     mmlu = Mmlu(config.eval.mmlu, config.eval.shots) if config.eval.mmlu else None
     if identity:
         corpus.terms |= _tokenizer_terms(corpus.base.tokenizer)
-    return corpus, partial(_equip, config, corpus, ranks, budgets, mmlu)
+    return PreparedTask(config, corpus, partial(_build, corpus, ranks, budgets, mmlu))
 
 
 def _tokenizer_terms(tokenizer: Any) -> Terms:
@@ -57,12 +54,12 @@ def _tokenizer_terms(tokenizer: Any) -> Terms:
     }
 
 
-def _equip(
-    config: Config,
+def _build(
     corpus: Corpus,
     ranks: dict[str, int],
     budgets: dict[str, int],
     mmlu: Mmlu | None,
+    config: Config,
     schema: Schema,
 ) -> Setup:
     tuner, ranks = first_adapter(config, corpus.base, schema, ranks)
@@ -115,10 +112,11 @@ def by_site(
         if len(setting) > len(names):
             raise ConfigError(f"{key} has {len(setting)} {noun}s for {len(names)} sites.")
         return dict(zip(sorted(names), cycle(setting)))
-    for name in sorted(setting.keys() - set(names)):
+    if unknown := setting.keys() - set(names):
+        name = min(unknown)
         raise ConfigError(f'{key} names "{name}", which is no site.{suggestion(name, names)}')
-    for name in sorted(set(names) - setting.keys()):
-        raise ConfigError(f'{key} has no {noun} for the site "{name}".')
+    if missing := set(names) - setting.keys():
+        raise ConfigError(f'{key} has no {noun} for the site "{min(missing)}".')
     return dict(sorted(setting.items()))
 
 

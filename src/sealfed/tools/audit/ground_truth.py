@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from sealfed.base import seeds
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import DataError
-from sealfed.config.registry import METHODS
+from sealfed.config import registry
 from sealfed.config.settings import Config
 from sealfed.data import scaling
 from sealfed.data.examples import Examples
 from sealfed.data.schema import Schema
+from sealfed.learning.task import TaskInputs
+from sealfed.methods.base import step_seed
 from sealfed.output.run_folder import CARD, read_json
-from sealfed.runtime.study import local_data_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def of_update(
     if (file := next(folder.glob(f"sites/*/{CARD}"), None)) is None:
         raise DataError(f"{folder} has no site's model, so it is not a finished simulation.")
     card = read_json(file)
-    local_data, schema = local_data_of(config, sites), Schema.parse(card)
+    local_data, schema = config.task.load_data(config, TaskInputs(sites=sites)), Schema.parse(card)
     data = local_data.examples(schema)
     trained = (read_json(folder / "summary.json").get("data") or {}).get("train")
     if site not in data or trained not in (None, sum(len(each.train) for each in data.values())):
@@ -46,14 +46,12 @@ def of_update(
 
 
 def _rows(config: Config, size: int, number: int, site: str) -> torch.Tensor:
-    """A built-in method's first draw shuffles the rows. Private batches follow no seed."""
-    steps = config.train.steps
-    if (
-        not steps
-        or config.privacy.on
-        or config.method.name not in METHODS
-        or config.method.name == "nbafl"
-    ):
+    """The rows behind an update: a training's first random draw is the order of its rows.
+
+    That is unknown for DP-SGD, whose batches follow no seed, and for a plug-in.
+    """
+    steps, method = config.train.steps, registry.methods().get(config.method.name)
+    if not steps or config.privacy.on or not (method and method.trains_first):
         return torch.arange(size)
-    random = torch.Generator().manual_seed(seeds.derive(config.seed, site, number, 0))
+    random = torch.Generator().manual_seed(step_seed(config, site, number, 0))
     return torch.randperm(size, generator=random)[: steps * config.train.batch_size]

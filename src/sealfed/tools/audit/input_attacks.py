@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from sealfed.base.arrays import Floats
+from sealfed.config.settings import Config
 from sealfed.tools.audit import dense
 from sealfed.tools.audit.findings import BLIND, RECOVERED, SHOWN, Finding
 from sealfed.tools.audit.ground_truth import Truth
@@ -18,6 +19,12 @@ _MOST_EXAMPLES, _FEWEST_LOOK_ALIKES = 2000, 200
 _FEW_COLUMNS = (
     64  # With fewer, unrelated rows are often alike, so a recovery must be all but exact.
 )
+
+
+def findings(
+    config: Config, transcript: Transcript, number: int, site: str, truth: Truth
+) -> list[Finding]:
+    return score(attack(transcript, number, site), truth)
 
 
 def attack(transcript: Transcript, number: int, site: str) -> dict[str, list[Floats]]:
@@ -37,7 +44,7 @@ def score(guesses: dict[str, list[Floats]], truth: Truth) -> list[Finding]:
     each = -(-max(_FEWEST_LOOK_ALIKES, *map(len, found.values())) // len(truth.others))
     others = np.vstack([_inputs(site, torch.arange(min(each, len(site)))) for site in truth.others])
     average = others.mean(0)
-    findings = []
+    scored = []
     for name, guess in (found | {BLIND: np.vstack([average, others])}).items():
         # The average is taken out first, since any two images are alike in their background.
         alike = np.column_stack(
@@ -60,8 +67,8 @@ def score(guesses: dict[str, list[Floats]], truth: Truth) -> list[Finding]:
             for row in np.argsort(-best)[:SHOWN]
             if closest[row] >= 0
         ]
-        findings.append(Finding(name, scores, exhibits))
-    return findings
+        scored.append(Finding(name, scores, exhibits))
+    return scored
 
 
 def _inputs(examples: Any, rows: torch.Tensor) -> Floats:

@@ -6,23 +6,20 @@ those sums, in some columns, plus a part that lies in a space which it knows.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import scipy.linalg
 import torch
 from numpy.typing import NDArray
 
-from sealfed import methods
-from sealfed.base import lowrank, seeds
+from sealfed.base import lowrank
 from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.lowrank import A, B, Factors, Matrix, wide
-from sealfed.base.timing import Timer
-from sealfed.config.registry import ADAPTER_METHODS
 from sealfed.config.settings import Config
 from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner
+from sealfed.methods.lora import svd_seed
 from sealfed.protection.requests import MeanRequest
 from sealfed.tools.audit.transcript import Transcript
 
@@ -115,7 +112,7 @@ def _columns(target: Target, start: Tensors) -> View:
             # Where even one site hid a column, the server's mean is not the whole of it.
             by_all = np.array([each[name].a.any(0) for each in sent]).all(0)
             rest = Factors(mean[name].b, _spread(mean[name].a * by_all, places, width))
-            seed = seeds.derive(target.config.seed, "svd", number, name)
+            seed = svd_seed(target.config.seed, number, name)
             strengths = np.linalg.norm(rest.b, axis=0)
             moving = int((strengths > 1e-5 * strengths.max()).sum())
             known[name] = _Global(lowrank.truncated(rest, first[name].rank, seed), rest.a, moving)
@@ -178,8 +175,9 @@ def _sums(target: Target, start: Tensors) -> View:
         if name in uploads[0]
     ):
         return View({}, start, fits=False)
-    for number in range(1, target.round) if target.config.method.name in ADAPTER_METHODS else ():
-        start = _replayed(target, number, start)
+    if target.config.method.traits.trains == "adapter":
+        for number in range(1, target.round):
+            start = _replayed(target, number, start)
     leaks = {}
     for name in target.layers:
         a = wide(start[name + A].numpy())
@@ -195,37 +193,27 @@ def _sums(target: Target, start: Tensors) -> View:
     return View(leaks, lora_state.cut(start, target.rank))
 
 
-class _Ghost(Learner):
-    """A site with no data, which follows a round by its totals."""
+class _Observer(Learner):
+    """The server in a site's place. It trains nothing, and follows a round by its totals."""
 
-    def train(self, start: Tensors, **course: Any) -> Tensors:
+    examples, buffers = 1, ()
+
+    def train(self, start: Tensors, **options: Any) -> Tensors:
         return start
 
 
 def _replayed(target: Target, number: int, shared: Tensors) -> Tensors:
-    config, nothing = target.config, cast(Any, SimpleNamespace(weights=SimpleNamespace(buffers=[])))
-    ghost = _Ghost(
-        "",
-        number,
-        0,
-        config,
-        shared,
-        {},
-        cast(Any, [0]),
-        nothing,
-        Timer(),
-        nothing,
-        nothing,
-        target.rank,
-    )
-    steps, answer = methods.resolve(config.method.name).round(ghost), None
+    """The global adapter after this round."""
+    config = target.config
+    observer = _Observer(name="", round=number, config=config, shared=shared, rank=target.rank)
+    steps, answer = config.method.traits.round(observer), None
     totals = iter(target.transcript.totals(number, "none"))
     try:
         while steps and isinstance(request := steps.send(answer), MeanRequest):
             answer = request.from_changes(_like(request.values, next(totals)))
     except (KeyError, StopIteration):  # The round's end, or the sums of a method from Python.
         pass
-    return ghost.shared
+    return observer.shared
 
 
 def _like(own: Mapping[str, Any], total: Mapping[str, Any]) -> dict[str, Any]:

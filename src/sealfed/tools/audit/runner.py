@@ -3,11 +3,11 @@
 import logging
 import time
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from sealfed.base.errors import ConfigError, DataError
-from sealfed.config.settings import Config
 from sealfed.output.reports import page
 from sealfed.output.run_folder import (
     AUDIT,
@@ -39,19 +39,24 @@ def audit(
     started, folder = time.perf_counter(), Path(folder)
     transcript, config = Transcript(folder), read_config(folder)
     # While B is zero, A does not move, and B is zero until a new adapter's first step.
-    is_new_adapter = config.model.pretrained and not config.model.adapter
+    is_new_adapter = config.task.trains == "adapter" and not config.model.adapter
     number, site = transcript.pick(round, site, usual=1 + is_new_adapter)
-    findings, unscored = [], None
+    findings: list[Finding] = []
+    unscored = None
     with deterministic():
         try:
             if sites is None and "sites" in from_python(folder):
                 raise DataError("The data came from Python. Pass it to sealfed.audit as sites=.")
+            if config.task.attacks is None:
+                raise ConfigError(f'There is no attack on the model "{config.model.name}".')
             known = ground_truth.of_update(folder, config, sites, number, site)
         except (ConfigError, DataError) as error:
             unscored = str(error)
-            log.warning("Without the sites' data there is only the inventory. %s", error)
+            log.warning("There is only the inventory. %s", error)
         else:
-            findings = _findings(config, transcript, number, site, known)
+            findings = import_module(config.task.attacks).findings(
+                config, transcript, number, site, known
+            )
 
     attacks = [finding.public() for finding in findings]
     blind = attacks.pop() if attacks else None
@@ -85,18 +90,3 @@ def audit(
         **tables,
     )
     return result
-
-
-def _findings(
-    config: Config, transcript: Transcript, number: int, site: str, known: ground_truth.Truth
-) -> list[Finding]:
-    # Imported here, since transformers is slow to import.
-    if config.model.pretrained:
-        from sealfed.tools.audit import text_attacks
-
-        return text_attacks.score(
-            config, text_attacks.attack(config, transcript, number, site), known
-        )
-    from sealfed.tools.audit import input_attacks
-
-    return input_attacks.score(input_attacks.attack(transcript, number, site), known)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from sealfed.base import seeds
 from sealfed.config.settings import Config
 from sealfed.data.schema import Schema
 from sealfed.learning import training
 from sealfed.learning.language import setup
 from sealfed.learning.language.pretrained import Base
 from sealfed.learning.language.rouge import rouge_l
+from sealfed.learning.task import seed_model
 from sealfed.tools.audit import dager, leaks, sparse
 from sealfed.tools.audit.dager import Guess
 from sealfed.tools.audit.findings import BLIND, RECOVERED, SHOWN, Finding
@@ -25,6 +25,12 @@ _MOST_CLASSES = 32
 _MOST_COMPARED = 64  # Examples, each of which meets every guess.
 
 
+def findings(
+    config: Config, transcript: Transcript, number: int, site: str, truth: Truth
+) -> list[Finding]:
+    return score(config, attack(config, transcript, number, site), truth)
+
+
 def attack(config: Config, transcript: Transcript, number: int, site: str) -> dict[str, Guess]:
     """All that the server does. Its arguments are all that it has."""
     base = Base.open(config.model, training.device(config.train.device))
@@ -32,7 +38,7 @@ def attack(config: Config, transcript: Transcript, number: int, site: str) -> di
     ranks = setup.by_site("rank", config.method.ranks or [setup.DEFAULT_RANK], names, None)
     # The first adapter follows from the seed, and in a classifier from the number of classes too.
     for classes in range(2, _MOST_CLASSES + 1) if config.data.label else [0]:
-        torch.manual_seed(seeds.derive(config.seed, "model"))
+        seed_model(config)
         schema = Schema((), classes or None, labels=list(range(classes)) or None)
         tuner, own = setup.first_adapter(config, base, schema, ranks)
         probe = Probe(tuner)
@@ -58,7 +64,7 @@ def score(config: Config, guesses: dict[str, Guess], truth: Truth) -> list[Findi
     others = [row for each in truth.others for row in _sequences(each, torch.arange(len(each)))]
     common = Counter(token for row in others for token in row if token not in special)
     blind = Guess({token for token, _ in common.most_common(len(true))}, others[: len(examples)])
-    findings = []
+    scored = []
     for name, guess in (guesses | {BLIND: blind}).items():
         guess = replace(guess, tokens=guess.tokens - special)
         exhibits = _exhibits(tokenizer, examples[:_MOST_COMPARED], guess)
@@ -71,8 +77,8 @@ def score(config: Config, guesses: dict[str, Guess], truth: Truth) -> list[Findi
             "tokens_named": len(guess.tokens),
             "tokens_true": len(true),
         }
-        findings.append(Finding(name, scores, exhibits[:SHOWN]))
-    return findings
+        scored.append(Finding(name, scores, exhibits[:SHOWN]))
+    return scored
 
 
 def _sequences(examples: Any, rows: torch.Tensor) -> list[list[int]]:

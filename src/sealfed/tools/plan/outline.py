@@ -1,9 +1,10 @@
-"""A language model known by its config.json alone: no weights are fetched, and no tokenizer."""
+"""Planning for a language model. Unless it is small and local, only its config.json is read."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import huggingface_hub
 import numpy as np
@@ -23,10 +24,50 @@ from sealfed.learning.language.corpus import Corpus
 from sealfed.learning.language.passages import Passage, Passages
 from sealfed.learning.language.pretrained import Base
 from sealfed.learning.language.tuner import Tuner
+from sealfed.runtime.study import Study, StudyDraft
 from sealfed.tools.plan.dry_run import StandIn
+from sealfed.tools.plan.estimator import Estimator
 
 _LARGEST_TO_LOAD = 10**9  # Bytes of weights.
 _LETTERS_TO_A_TOKEN = 4
+
+
+class LanguageEstimator(Estimator):
+    timed_rows = 8
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._from_config_alone = not is_at_hand(config.model.name or "")
+        if self._from_config_alone:
+            self.stand_in = Sketched
+
+    def draft(self, dry_config: Config) -> StudyDraft:
+        if not self._from_config_alone:
+            return super().draft(dry_config)
+        draft = super().draft(dry_config.updated("train", device="cpu"))
+        use_in(cast(Corpus, draft.local_data), self.config)
+        return draft
+
+    def pace(self, study: Study, trainer: Any, data: Sequence[Examples]) -> tuple[float, float]:
+        if not self._from_config_alone:
+            return super().pace(study, trainer, data)
+        token = seconds_for_a_token(trainer, training.device(self.config.train.device))
+        row = token * float(np.mean(_lengths(study)))
+        return 2 * self.config.train.batch_size * row, row
+
+    def memory(self, study: Study, trainer: Any) -> dict[str, Any]:
+        trainer.weights.load(study.start.shared | study.start.personal)
+        longest = max(_lengths(study))
+        found = size(trainer, self.config, longest)
+        return found | {"tokens": longest, "from_config_alone": self._from_config_alone}
+
+
+ESTIMATOR = LanguageEstimator
+
+
+def _lengths(study: Study) -> list[int]:
+    sites: Any = study.sites.values()
+    return [len(row.tokens) for site in sites for row in site.train.rows]
 
 
 def is_at_hand(name: str) -> bool:

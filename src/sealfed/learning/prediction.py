@@ -1,0 +1,50 @@
+"""Predicting with a saved supervised model."""
+
+import math
+
+import pandas as pd
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from sealfed.base.errors import ConfigError, DataError
+from sealfed.config.settings import Config
+from sealfed.data import file_data, predictions, scaling
+from sealfed.learning import models, training
+from sealfed.learning.task import SavedModel
+
+_VALUES_AT_ONCE = 2**17
+
+
+def _load(saved: SavedModel) -> nn.Module:
+    place, schema = saved.folder, saved.schema
+    source = saved.replacement or saved.card["model"]
+    if source is None:
+        raise ConfigError(
+            "This run's model came from Python. Give it again, with --model or model=."
+        )
+    network = models.build(models.resolve(source), schema)
+    try:
+        network.load_state_dict(safetensors.torch.load_file(place / "model.safetensors"))
+    except (RuntimeError, SafetensorError) as error:
+        raise DataError(
+            f"The weights in {place} cannot be loaded into the model. {error}"
+        ) from None
+    return network.eval()
+
+
+def predict(saved: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:
+    schema, moments = saved.schema, saved.card["scaling"]
+    network = _load(saved).to(training.device(config.train.device))
+    inputs = file_data.inputs_for(schema, table, config.data).encoded(schema, warn=True)
+    scale = {name: torch.tensor(values) for name, values in (moments or {}).items()}
+    weight, parts = next(network.parameters()), []
+    for rows in torch.arange(len(table)).split(max(1, _VALUES_AT_ONCE // math.prod(schema.shape))):
+        batch = scaling.standardise(scale, inputs(rows)) if scale else inputs(rows)
+        parts.append(
+            network(batch.to(weight if batch.is_floating_point() else weight.device)).cpu()
+        )
+    if schema.target:
+        return predictions.quantities(torch.cat(parts), *schema.target)
+    return predictions.classes(torch.cat(parts), schema.labels or [])
