@@ -21,7 +21,6 @@ import sealfed
 from sealfed import Config, ConfigError, FederationError
 from sealfed.base import wire
 from sealfed.cli import app
-from sealfed.config.registry import SELECTIVE_METHODS
 from sealfed.output.run_folder import claimed
 from sealfed.runtime.deploy import certificates, client, fleet
 from sealfed.runtime.deploy.connection import Connection
@@ -227,7 +226,7 @@ def test_a_new_study_needs_no_new_keys_and_a_site_has_its_own_columns(study):
     assert len(sealfed.predict("out/west", "data/west.csv", site="west")) == len(table)
 
 
-@pytest.mark.parametrize("method", SELECTIVE_METHODS)
+@pytest.mark.parametrize("method", ["cka-lora", "she-lora", "maskcrypt"])
 def test_a_selective_method_takes_its_steps_at_a_real_server(llama, method):
     import tiny
 

@@ -9,7 +9,6 @@ from typing import Any
 from sealfed.base import wire
 from sealfed.base.errors import MessageError
 from sealfed.base.timing import Timer
-from sealfed.config.registry import SELECTIVE_METHODS
 from sealfed.config.settings import Config
 from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.run_folder import FORMAT, RunFolder
@@ -152,7 +151,7 @@ class RunLog:
         return {
             "format": FORMAT,
             "protection": config.protection.name,
-            "selective": config.method.name in SELECTIVE_METHODS,
+            "selective": bool(config.method.traits.clear_steps),
             **attendance,
             "warning": SUM_OF_TWO if has_two else None,
             "rounds": config.rounds,

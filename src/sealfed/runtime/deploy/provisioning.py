@@ -12,6 +12,7 @@ import tomli_w
 from sealfed.base.errors import ConfigError
 from sealfed.base.files import write_atomically
 from sealfed.config import compatibility
+from sealfed.config.loading import DATA_PATHS
 from sealfed.config.registry import plugin_parts
 from sealfed.config.settings import Config
 from sealfed.output.run_folder import file_names
@@ -115,7 +116,7 @@ def _existing(folder: Path, address: str) -> tuple[Card, Files, Files]:
 def _study(config: Config) -> Files:
     """The config without the leader's own paths, and the Python files that it names."""
     settings, files = config.model_dump(exclude_unset=True, exclude_none=True), {}
-    for section, key in (place.split(".") for place in compatibility.PLACES):
+    for section, key in (place.split(".") for place in DATA_PATHS):
         if "://" not in settings.get(section, {}).get(key, "://") or key == "path":
             settings.get(section, {}).pop(key, None)
     for section in ("model", "method"):

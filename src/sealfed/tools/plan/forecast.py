@@ -1,12 +1,10 @@
 """From a rehearsal, prices and a few timed steps to a plan."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
-from itertools import islice
+from importlib import import_module
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -14,18 +12,16 @@ import numpy as np
 from sealfed.base.errors import ConfigError
 from sealfed.config.settings import Config
 from sealfed.data import scaling
-from sealfed.learning import training
 from sealfed.output.run_log import SUM_OF_TWO
 from sealfed.protection.ckks.classic_key import Parameters
 from sealfed.protocol import coordinator
-from sealfed.runtime.simulation.federation import draft_of
 from sealfed.runtime.site_host import deterministic
 from sealfed.runtime.site_program import models
 from sealfed.tools.plan import prices
-from sealfed.tools.plan.dry_run import DryRun, Script, StandIn
+from sealfed.tools.plan.dry_run import DryRun, Script
+from sealfed.tools.plan.estimator import Estimator
 from sealfed.tools.plan.prices import Cost
 
-_TIMED_STEPS, _TIMED_SECONDS = 30, 1.0
 _MOST_IN_A_SUM = 8  # The rehearsal trains no more sites than it must.
 _SECURITY = {"ckks": 256, "ckks-classic": 128, "none": 0}
 
@@ -46,17 +42,9 @@ def plan(
 
 class _Forecast:
     def __init__(self, config: Config) -> None:
-        self._config, self._is_outline = config, False
-        if config.model.pretrained:
-            from sealfed.tools.plan import outline  # transformers is slow to import.
-
-            self._is_outline = not outline.is_at_hand(config.model.name or "")
-        if self._is_outline:
-            self._draft = draft_of(_for_rehearsal(config, device="cpu"))
-            outline.use_in(self._draft.local_data, config)  # type: ignore[arg-type]
-        else:
-            self._draft = draft_of(_for_rehearsal(config))
-        self._rehearsal = DryRun(self._draft, outline.Sketched if self._is_outline else StandIn)
+        self._estimator: Estimator = import_module(config.task.estimator).ESTIMATOR(config)
+        self._draft = self._estimator.draft(_for_rehearsal(config))
+        self._rehearsal = DryRun(self._draft, self._estimator.stand_in)
         self._rehearsal.play()
         self._study, self._names = self._rehearsal.study, list(self._rehearsal.sites)
         self._trainer = self._study.trainer.real  # type: ignore[attr-defined]
@@ -98,7 +86,7 @@ class _Forecast:
             "bandwidth": bandwidth,
             "tolerance": tolerance,
             "protections": protections,
-            "language": self._language(),
+            "language": self._estimator.memory(study, self._trainer),
         }
 
     def _protections(
@@ -110,7 +98,7 @@ class _Forecast:
         described = {"name": "ckks", "relative_error": max(errors, default=0.0)}
         yield described | {"configured": chosen.name == "ckks"}, prices.tuned
 
-        if not self._config.model.pretrained or chosen.name == "ckks-classic":
+        if self._config.task.trains == "model" or chosen.name == "ckks-classic":
             start = self._study.start.shared or self._study.start.personal
             weights = np.concatenate(
                 [start[name].double().numpy().ravel() for name in sorted(start)]
@@ -154,8 +142,9 @@ class _Forecast:
     def _seconds_of_work(self) -> float:
         """Training, scoring and the method's own arithmetic, over all sites and rounds."""
         study, config, method = self._study, self._study.config, self._draft.method
-        step, row = self._pace()
         state = self._rehearsal.sites[self._rehearsal.cast[0]].state
+        data = [scaling.applied(state.scaling, study.sites[n].train) for n in self._rehearsal.cast]
+        step, row = self._estimator.pace(study, self._trainer, data)
         kinds = sum(map(bool, models(state, self._trainer.weights).values()))
         visits, seconds = Counter(site for draw in self._draws for site in draw), 0.0
         for name, site in study.sites.items():
@@ -168,65 +157,24 @@ class _Forecast:
             seconds += visits[name] * (
                 steps * step + kinds * rows * row + self._rehearsal.seconds_of_method
             )
-            seconds += (kinds + config.model.pretrained) * len(site.test) * row
+            seconds += (kinds + config.task.scores_base) * len(site.test) * row
             if method.last_epochs:
                 seconds += (
                     self._trainer.steps(len(site.train), method.last_epochs(config.method)) * step
                 )
         return seconds
 
-    def _pace(self) -> tuple[float, float]:
-        """Seconds for a training step, which is not applied, and for scoring a row."""
-        study, trainer, config = self._study, self._trainer, self._config
-        if self._is_outline:
-            from sealfed.tools.plan import outline
-
-            token = outline.seconds_for_a_token(trainer, training.device(config.train.device))
-            row = token * float(np.mean(self._lengths()))
-            return 2 * config.train.batch_size * row, row
-        state = self._rehearsal.sites[self._rehearsal.cast[0]].state
-        parts = [scaling.applied(state.scaling, study.sites[n].train) for n in self._rehearsal.cast]
-        model = study.start.shared | study.start.personal
-        trainer.weights.load(model)
-        trainer.model.train()
-        seconds: list[float] = []
-        for examples in islice(parts * _TIMED_STEPS, _TIMED_STEPS):
-            started = time.perf_counter()
-            trainer.backward(examples, next(trainer.batches(examples)))
-            seconds.append(time.perf_counter() - started)
-            if len(seconds) >= len(parts) and sum(seconds[1:]) > _TIMED_SECONDS:
-                break
-        rows = min(len(parts[0]), 8 if config.model.pretrained else 128)
-        started = time.perf_counter()
-        trainer.score(model, parts[0], rows, False)
-        return median(seconds), (time.perf_counter() - started) / rows
-
-    def _lengths(self) -> list[int]:
-        sites: Any = self._study.sites.values()
-        return [len(row.tokens) for site in sites for row in site.train.rows]
-
-    def _language(self) -> dict[str, Any] | None:
-        if not self._config.model.pretrained:
-            return None
-        from sealfed.tools.plan import outline
-
-        self._trainer.weights.load(self._study.start.shared | self._study.start.personal)
-        longest = max(self._lengths())
-        found = outline.size(self._trainer, self._config, longest)
-        return found | {"tokens": longest, "from_config_alone": self._is_outline}
-
 
 def _classical(primes: Parameters, script: Script, sites: int) -> Cost:
     return prices.classical(script, primes)
 
 
-def _for_rehearsal(config: Config, **train: str) -> Config:
+def _for_rehearsal(config: Config) -> Config:
     """With the same sums, in clear, among a few sites and with no slow SVD."""
     changes = {
         "protection": {"name": "none"},
         "method": {"rsvd": True},
         "eval": {"error": False, "mmlu": None},
-        "train": train,
     }
     sections = {
         name: getattr(config, name).model_copy(update=each) for name, each in changes.items()

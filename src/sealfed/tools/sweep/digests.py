@@ -35,8 +35,8 @@ class Digests:
         for name in (model.name, config.method.name):
             if parts := plugin_parts(name or ""):
                 found.append([self._of_file(parts[0])])
-        for folder in (model.name, model.adapter) if model.pretrained else ():
-            if folder and (files := glob.glob(f"{glob.escape(folder)}/*")):  # noqa: PTH207
+        for folder in config.task.model_folders(config):
+            if files := glob.glob(f"{glob.escape(folder)}/*"):  # noqa: PTH207
                 found.append([self._of_files(filter(Path.is_file, map(Path, files)))])
         return found
 

@@ -139,7 +139,7 @@ def _cell(
 
     resolved = loading.flat(config.model_dump())
     values = {key: resolved.get(key, written.get(key)) for key in keys}
-    values |= {key: written[key] for key in keys if key in written and key in compatibility.PLACES}
+    values |= {key: written[key] for key in keys if key in written and key in loading.DATA_PATHS}
     values |= {key: None for key in keys if key.removeprefix("protection.") in unused}
     # Only what differs from the defaults, so that a release with new settings repeats no run.
     identity = config.model_dump(exclude_defaults=True), config.train.model_dump(exclude_unset=True)

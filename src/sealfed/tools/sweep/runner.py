@@ -74,7 +74,7 @@ def _played(
     """Each job is a process of its own, so one that runs out of memory fails one run alone."""
     configs = [cell.config for cell in cells if cell.config]
     # A language model fills the memory, and keeps every core busy by itself.
-    is_heavy = any(config.model.pretrained for config in configs)
+    is_heavy = any(config.task.is_large for config in configs)
     jobs = min(jobs or (1 if is_heavy else parallel.count()), len(cells))
     threads = str(max(1, parallel.count() // max(1, jobs)) if is_heavy else 1)
     limits = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], threads)
