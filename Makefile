@@ -19,6 +19,9 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sealfed needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	@printf 'Installing into .venv, which takes a few minutes the first time '
+	@$(PYTHON) -m venv .venv
+	@{ $(BIN)/pip install --constraint constraints.txt --editable '.[dev]' 2>&1 && touch $@.new; } \
+	  | tee .venv/pip.log | while read -r word rest; do [ "$$word" != Collecting ] || printf .; done
+	@if [ -e $@.new ]; then mv $@.new $@; echo ' done'; \
+	  else echo ' failed'; cat .venv/pip.log >&2; exit 1; fi

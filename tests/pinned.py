@@ -3,11 +3,13 @@
 The keys in tests/fixtures protect nothing. Never change a version's files once it is released.
 """
 
+import contextlib
 import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from helpers import blobs, config, small_net
 
@@ -21,6 +23,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 RAMP = np.linspace(-1, 1, 23_000, dtype=np.float32)
 SITES = [({"w": RAMP, "n": np.int64(500)}, 1), ({"w": 3 * RAMP, "n": np.int64(700)}, 3)]
 STATE = State({"w": torch.arange(3.0)}, {}, {"mean": torch.ones(1)}, {"sum": 2}, round=7)
+TEXTS = [{"text": end * n, "label": end} for n in (1, 2, 3) for end in ("yes", "no")]
 
 
 def small_run(out):
@@ -40,6 +43,28 @@ def write_resumable(folder):
         shutil.copytree(
             kits["server"], folder / "kit", ignore=shutil.ignore_patterns("*.pem", "*.sfed")
         )
+
+
+def write_adapter(folder):
+    """A LoRA run's models, their tiny base model, and what they predict."""
+    import tiny
+
+    folder = folder / "adapter"
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    tiny.save(folder / "base", num_attention_heads=2, **sizes)
+    settings = tiny.settings("base", "lora", data={"text": ["text"], "label": "label"})
+    settings["method"]["ranks"], settings["train"] = [2, 4], {"steps": 10, "lr": 0.03}
+    with contextlib.chdir(folder):
+        sites = {"a": (TEXTS, TEXTS), "b": (TEXTS[1:], TEXTS)}
+        sealfed.run(settings, sites=sites, out="run")
+        for site in (None, "a"):
+            found = sealfed.predict("run", pd.DataFrame(TEXTS), site=site)
+            found.to_csv(f"expected-{site or 'global'}.csv", index=False)
+        shutil.rmtree("run/checkpoint")
+        Path("run/report.html").unlink()
+        # A run records its base model by an absolute path, which no other machine has.
+        for file in (*Path("run").rglob("*.json"), Path("run/config.toml")):
+            file.write_text(file.read_text().replace(str(Path("base").resolve()), "base"))
 
 
 def write(folder):
@@ -62,6 +87,7 @@ def write(folder):
     (folder / "state-digest.txt").write_text(STATE.digest(key))
     small_run(folder / "run")
     write_resumable(folder)
+    write_adapter(folder)
 
 
 if __name__ == "__main__":

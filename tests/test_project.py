@@ -1,17 +1,20 @@
 """Promises about the code as a whole, and the docs' examples."""
 
+import ast
+import importlib.metadata
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import typer.main
 from typer.testing import CliRunner
 
-from sealfed import Config
+from sealfed import Config, __version__
 from sealfed.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -62,21 +65,95 @@ def test_a_pages_links_lead_somewhere_and_its_examples_run(page, tmp_path, monke
             Config.load("study.toml")
 
 
-def commands(page):
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", page.read_text(encoding="utf-8"))
-    lines = "".join(blocks).replace("\\\n", "").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("sealfed ")]
+def commands(text):
+    """The arguments of each sealfed command in a shell block, and of each `.venv/bin/sealfed`."""
+    blocks = "".join(re.findall(r"(?s)```(?:sh|bash|console)\n(.*?)```", text)).replace("\\\n", "")
+    program = r"(?:\$ )?(?:\w+=\S+ )*(?:\S*/|python3? -m )?sealfed "
+    lines = re.findall(rf"(?m)^ *{program}(.*)", blocks)
+    lines += re.findall(r"`\.venv/bin/sealfed ([^`]+)`", text)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def parse(arguments):
+    """Raises unless the command, its options and the settings of --set all exist."""
+    name, *words = arguments
+    if name not in ("--help", "--version"):
+        context = typer.main.get_command(app).commands[name].make_context(name, words)
+        reference = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+        for setting in context.params.get("overrides") or ():
+            assert f"| `{'.'.join(setting.partition('=')[0].split('.')[:2])}` |" in reference
+
+
+COMMANDS = {page.stem: commands(page.read_text(encoding="utf-8")) for page in PAGES}
+RUNNABLE = {"audit", "compare", "privacy"}
+
+
+@pytest.mark.parametrize("page", sorted({"README", *RUNNABLE, *filter(COMMANDS.get, COMMANDS)}))
 def test_a_pages_commands_are_valid(page, tmp_path, monkeypatch):
     """They are run too, unless they need a download, a user's data or several terminals."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
-    for name, *words in commands(page):
-        assert typer.main.get_command(app).commands[name].make_context(name, list(words)).params
-        if page.stem in ("audit", "compare", "privacy"):
-            assert CliRunner().invoke(app, [name, *words], catch_exceptions=False).exit_code == 0
+    assert COMMANDS[page]
+    for arguments in COMMANDS[page]:
+        parse(arguments)
+        if page in RUNNABLE:
+            assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "```sh\nsealfed {}\n```",
+        "```sh\nmake install\n.venv/bin/sealfed \\\n  {}  # A comment.\n```",
+        "```sh\nOMP_NUM_THREADS=1 python -m sealfed {}\n```",
+        "Then run `.venv/bin/sealfed {}`.",
+    ],
+)
+@pytest.mark.parametrize(
+    ("wrong", "error"),
+    [("trian", "trian"), ("run --outt x", "outt"), ("run --set train.rl=1", "train.rl")],
+)
+def test_a_wrong_command_in_the_docs_is_caught(form, wrong, error):
+    [arguments] = commands(form.format(wrong))
+    with pytest.raises(Exception, match=error):
+        parse(arguments)
+
+
+def test_the_dependencies_are_exactly_what_the_source_imports():
+    def names(packages):
+        return {re.match(r"[\w-]+", name)[0].lower().replace("_", "-") for name in packages}
+
+    modules = set()
+    for node in (node for text in SOURCES.values() for node in ast.walk(ast.parse(text))):
+        if isinstance(node, ast.Import):
+            modules.update(alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            modules.add(node.module.partition(".")[0])
+    providers = importlib.metadata.packages_distributions()
+    imported = names(providers[name][0] for name in modules - sys.stdlib_module_names - {"sealfed"})
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert names(project["dependencies"]) == imported
+
+
+def test_the_command_shows_the_packages_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"sealfed {__version__}\n"
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
+@pytest.mark.parametrize("status", [0, 1])
+def test_make_shows_pips_output_only_on_failure(status, tmp_path):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    pip = tmp_path / "pip"
+    pip.write_text(f"#!/bin/sh\necho Collecting a; echo Collecting b; echo why >&2; exit {status}")
+    pip.chmod(0o755)
+    (tmp_path / ".venv").mkdir()
+    command = ["make", "--no-print-directory", "install", "PYTHON=true", "BIN=."]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.endswith(".. failed\n" if status else ".. done\n")
+    assert done.stdout.count("\n") == 1
+    assert ("why" in done.stderr) == bool(done.returncode) == bool(status)
+    assert (tmp_path / ".venv/installed").exists() == (not status)
 
 
 def test_the_reference_lists_every_setting():

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from sealfed.tools.predict import predict
     from sealfed.tools.sweep.runner import sweep
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Config",
     "ConfigError",

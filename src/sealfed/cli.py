@@ -11,7 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
+from sealfed import __version__
 from sealfed.base.errors import ConfigError, SealfedError
+from sealfed.base.files import explain_os_error
 from sealfed.output import terminal
 
 # A traceback with local variables could show a key or a site's data.
@@ -29,21 +31,19 @@ Record = Annotated[
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a run that the folder already holds.")
 ]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from the folder's last whole round.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Resume after the last complete round.")]
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        terminal.echo(f"sealfed {version('sealfed')}")
+        terminal.echo(f"sealfed {__version__}")
         raise typer.Exit
 
 
 @app.callback()
 def main(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the release and exit.")
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Federated learning in which the server adds up updates that it cannot read."""
@@ -186,7 +186,7 @@ def audit(
     site: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the first.")] = None,
     round: Annotated[int | None, typer.Option(help="By default 1, or 2 for a new adapter.")] = None,
 ) -> None:
-    """Play a curious server: attack one recorded update, and list what was readable."""
+    """Act as an honest-but-curious server: attack one recorded update, and list what was readable."""
     from sealfed.output import console
     from sealfed.tools.audit import runner, verdict
 
@@ -238,7 +238,7 @@ def serve(
     overwrite: Overwrite = False,
     resume: Resume = False,
 ) -> None:
-    """Be a federation's server, which adds updates that it cannot read."""
+    """Run a federation's server, which adds updates that it cannot read."""
     from sealfed.runtime.deploy import server
 
     terminal.show_log(timed=True)
@@ -262,7 +262,7 @@ def join(
     ] = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Be one site of a federation, and train on its own data."""
+    """Join a federation as one site, and train on local data."""
     from sealfed.output import console, summary_text
     from sealfed.runtime.deploy import client
 
@@ -303,13 +303,14 @@ def key(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> Non
 
 
 @contextmanager
-def _plain_errors(how_to_go_on: str = "") -> Iterator[None]:
-    # A service manager's stop is as orderly as Ctrl-C.
+def _plain_errors(resume_hint: str = "") -> Iterator[None]:
+    """Print expected errors without a traceback, and exit with a failing status."""
+    # SIGTERM, as from a service manager, shuts down as cleanly as Ctrl-C.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
-        terminal.echo(f"Stopped. {how_to_go_on}", stderr=True)
+        terminal.echo(f"Stopped. {resume_hint}", stderr=True)
         raise typer.Exit(130) from None
     except BrokenPipeError:  # The reader has all that it wants, as with `| head`.
         raise typer.Exit(1) from None
@@ -317,7 +318,7 @@ def _plain_errors(how_to_go_on: str = "") -> Iterator[None]:
         terminal.echo(f"Error: {error}", stderr=True)
         raise typer.Exit(1) from None
     except OSError as error:
-        terminal.echo(f"Error: {terminal.explain_os_error(error)}", stderr=True)
+        terminal.echo(f"Error: {explain_os_error(error)}", stderr=True)
         raise typer.Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, before)

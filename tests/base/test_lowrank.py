@@ -41,6 +41,24 @@ def test_the_truncated_svd_is_the_dense_one(m, n, inner, rank, scale):
     np.testing.assert_allclose(np.linalg.norm(found.b, axis=0), s[:rank], atol=1e-6 * scale)
 
 
+@pytest.mark.parametrize("inner", [0, 1, 8])
+def test_the_dense_svd_never_hands_lapack_a_rank_deficient_matrix(inner, monkeypatch):
+    """Whether LAPACK converges on one depends on its build, so this one always refuses."""
+    svd = np.linalg.svd
+
+    def fragile_svd(matrix, **options):
+        values = svd(matrix.astype(np.float64), compute_uv=False)
+        if values[-1] <= 1e-14 * values[0]:
+            raise np.linalg.LinAlgError("SVD did not converge")
+        return svd(matrix, **options)
+
+    random = np.random.default_rng(0)
+    matrix = Factors(random.normal(size=(64, inner)), random.normal(size=(inner, 96)))
+    monkeypatch.setattr(np.linalg, "svd", fragile_svd)
+    found = lowrank.dense(matrix, 8, 0)
+    np.testing.assert_allclose(found.b @ found.a, matrix.b @ matrix.a, atol=1e-7)
+
+
 def test_power_iterations_close_in_on_the_best_error():
     random = np.random.default_rng(0)
     matrix = Factors(random.normal(size=(90, 40)) / np.arange(1, 41), random.normal(size=(40, 70)))

@@ -162,6 +162,7 @@ def test_written_text_is_no_formula_in_a_spreadsheet():
     assert list(csv.reader(io.StringIO(written)))[1:] == [[text, "-0.5"] for text in expected]
 
 
+@pytest.mark.hub
 def test_the_real_model_learns(tmp_path):
     settings = tiny.settings("HuggingFaceTB/SmolLM2-135M", rounds=1, eval={"rows": 0})
     settings["train"] |= {"steps": 3, "lr": 0.002}

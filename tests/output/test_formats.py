@@ -5,15 +5,16 @@ import shutil
 import struct
 
 import numpy as np
+import pandas as pd
 import pytest
 import xxhash
 from helpers import blobs, flip_bit, same, small_net
 from hypothesis import given
 from hypothesis import strategies as st
-from pinned import FIXTURES, RAMP, SITES, STATE, resumable_run, small_run
+from pinned import FIXTURES, RAMP, SITES, STATE, TEXTS, resumable_run, small_run
 from safetensors.torch import load_file
 
-from sealfed import Config, Layout, MessageError, SecretKey, add
+from sealfed import Config, Layout, MessageError, SecretKey, add, predict
 from sealfed.base import wire
 from sealfed.protection.ckks.classic_key import ClassicKey, ClassicSum
 from sealfed.protocol.state import State
@@ -118,6 +119,14 @@ def test_a_stored_checkpoint_goes_on(tmp_path):
     assert [line["round"] for line in redone] == [2]
     for name, tensor in resumable_run(2).state_dict("b").items():
         np.testing.assert_allclose(resumed.state_dict("b")[name], tensor, atol=1e-5)
+
+
+@pytest.mark.parametrize("site", [None, "a"])
+def test_a_stored_adapter_predicts_as_it_did(site, monkeypatch):
+    monkeypatch.chdir(V1 / "adapter")
+    expected = pd.read_csv(f"expected-{site or 'global'}.csv")
+    found = predict("run", pd.DataFrame(TEXTS), site=site)
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-5)
 
 
 def test_a_stored_kit_opens():

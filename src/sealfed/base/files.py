@@ -10,15 +10,26 @@ from pathlib import Path
 from sealfed.base.errors import WriteError
 
 _REMEDIES: dict[int | None, str] = {
-    errno.ENOSPC: "Free some space on that disk.",
+    errno.ENOSPC: "Free some space, or write to another disk.",
     errno.EDQUOT: "Free some space, or have your disk quota raised.",
     errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk.",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+    errno.EACCES: "Check its permissions, or choose another path.",
+    errno.EROFS: "Choose another path.",
 }
+
+
+def explain_os_error(error: OSError) -> str:
+    """The place, the cause and the remedy, as far as the error knows them."""
+    if not error.strerror:
+        return str(error)
+    place = f"{error.filename}: " if error.filename else ""
+    return f"{place}{error.strerror.rstrip('.')}. {_REMEDIES.get(error.errno, '')}".rstrip()
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns the system's error into one with the place, the cause and the remedy."""
+    """Re-raise an OSError as a `WriteError` that names the path, the cause and the remedy."""
     try:
         yield
     except OSError as error:
@@ -30,9 +41,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes, private: bool = False) -> None:
-    """The file has its old content or its new one, whenever the writer stops.
+    """After a crash at any point, the file holds either its old content or the new.
 
-    A `private` one is its owner's alone from the moment that it exists.
+    A `private` file is created readable by its owner only.
     """
     draft = path.with_name(f"{path.name}.part")
     opener = partial(os.open, mode=0o600 if private else 0o666)

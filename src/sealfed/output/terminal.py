@@ -1,6 +1,5 @@
 """Everything that the command prints goes through here, so that users' text stays text."""
 
-import errno
 import logging
 import os
 import re
@@ -14,15 +13,6 @@ from rich.text import Text
 
 # Control codes but tab and newline, marks that reorder text, and bytes that were never decoded.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-_REMEDIES = {
-    errno.ENOSPC: "Free some space, or write to another disk.",
-    errno.EDQUOT: "Free some space, or write to another disk.",
-    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk.",
-    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
-    errno.EACCES: "Check its permissions, or choose another path.",
-    errno.EROFS: "Choose another path.",
-}
 
 
 def visible(text: str) -> str:
@@ -82,11 +72,3 @@ def write_data(text: str) -> None:
         # Python would try to flush the rest as it exits, and complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise OSError(error.errno, error.strerror, "Standard output") from None
-
-
-def explain_os_error(error: OSError) -> str:
-    """The place, the cause and the remedy, as far as the error knows them."""
-    if not error.strerror:
-        return str(error)
-    place = f"{error.filename}: " if error.filename else ""
-    return f"{place}{error.strerror.rstrip('.')}. {_REMEDIES.get(error.errno or 0, '')}".rstrip()

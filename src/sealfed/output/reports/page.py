@@ -1,11 +1,11 @@
 """Filling a template. Everything is escaped, apart from the pictures made here."""
 
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from sealfed import __version__
 from sealfed.base.files import write_atomically
 
 _TEMPLATES = jinja2.Environment(
@@ -18,6 +18,6 @@ _TEMPLATES = jinja2.Environment(
 
 
 def write(path: Path, template: str, private: bool = False, **content: Any) -> Path:
-    page = _TEMPLATES.get_template(template).render(release=version("sealfed"), **content)
+    page = _TEMPLATES.get_template(template).render(release=__version__, **content)
     write_atomically(path, page.encode(errors="replace"), private)
     return path

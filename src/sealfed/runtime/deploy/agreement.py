@@ -2,11 +2,11 @@
 
 import json
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 
 import xxhash
 
+from sealfed import __version__
 from sealfed.base.errors import ConfigError
 from sealfed.config import compatibility
 from sealfed.config.compatibility import Terms
@@ -69,11 +69,7 @@ def _refuse(differences: str) -> None:
 
 
 def _of_settings(draft: StudyDraft) -> Terms:
-    found = (
-        compatibility.of_sites(draft.config)
-        | draft.local_data.terms
-        | {"sealfed": version("sealfed")}
-    )
+    found = compatibility.of_sites(draft.config) | draft.local_data.terms | {"sealfed": __version__}
     return {key: _brief(value) for key, value in found.items()}
 
 
