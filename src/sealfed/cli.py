@@ -186,7 +186,7 @@ def audit(
     site: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the first.")] = None,
     round: Annotated[int | None, typer.Option(help="By default 1, or 2 for a new adapter.")] = None,
 ) -> None:
-    """Act as an honest-but-curious server: attack one recorded update, and list what was readable."""
+    """Attack one recorded update as a curious server could, and list what was readable."""
     from sealfed.output import console
     from sealfed.tools.audit import runner, verdict
 

@@ -105,7 +105,7 @@ def test_the_others_go_on_without_the_labels_of_a_site_that_has_left(saved):
     assert result.schema.labels == ["0", "1"]
 
 
-def test_wild_cells_do_no_harm_and_are_named(saved, caplog):
+def test_outliers_do_no_harm_and_are_named(saved, caplog):
     def accuracy(table):
         return sealfed.run(config("fedavg", "none", 3, data=saved(table))).summary["global"][
             "accuracy"

@@ -175,3 +175,8 @@ def test_dates_get_one_treatment_however_they_are_saved(tmp_path, days):
         else:
             with pytest.raises(DataError, match="a date such as 2024-01-31"):
                 load(file, site="clinic", features=["seen"])
+
+
+@pytest.mark.parametrize("name", ["patid", "SUBJID", "USUBJID", "pt_id"])
+def test_an_abbreviated_patient_number_is_an_identifier(schema_of, name):
+    assert schema_of(visits(**{name: lambda n: n})).unused == {name: "an identifier"}

@@ -81,7 +81,7 @@ def test_folders_train_alike_whether_or_not_they_fit_in_memory(tmp_path, monkeyp
     (tmp_path / "data/README.txt").write_text("Notes")
     settings = config(rounds=3, data={"path": tmp_path / "data"})
     whole = sealfed.run(settings, out=tmp_path / "out")
-    monkeypatch.setattr(images, "_MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(images, "_MAX_IN_MEMORY", 0)
     assert same(whole.state_dict(), sealfed.run(settings).state_dict())
 
     write(tmp_path / "new/a.jpg", (250, 240, 250), (50, 70), "RGB")

@@ -263,3 +263,8 @@ def test_json_rows_that_spell_a_key_in_their_own_ways():
 @pytest.mark.parametrize("units", ["-,,-,-", "(years),,[mg/dL],-", "---,---,---,---"])
 def test_a_row_of_units_below_the_header_is_no_example(units):
     assert cells("rows.csv", CSV.replace("\n", f"\n{units}\n", 1)) == CELLS
+
+
+def test_an_error_cell_in_a_workbook_is_read_as_its_text():
+    path = workbook([["dose", "note", "label"], ["#DIV/0!", '<c t="e">', 0], [2, "#REF!", 1]])
+    assert cells(path) == [["#DIV/0!", '<c t="e">', "0"], ["2", "#REF!", "1"]]

@@ -24,7 +24,7 @@ LIGHTEST, HEAVIEST = 1e-15, 1e15
 
 @dataclass(frozen=True)
 class Spec:
-    """What it takes to hand a mean back in the form that its inputs had."""
+    """An array's shape and type, so that a mean is returned in the form of its inputs."""
 
     name: str
     shape: tuple[int, ...]

@@ -2,35 +2,61 @@
 
 
 class SealfedError(Exception):
-    """The base of them all. The command line prints these without a traceback."""
+    """The base class of sealfed's errors.
+
+    The message names the cause and the remedy, so the command line prints it without a traceback.
+    """
 
 
 class ConfigError(SealfedError, ValueError):
-    """A setting, a model or a method that cannot work."""
+    """A setting, a model or a method cannot work. Also a `ValueError`.
+
+    Examples are an unknown key, a value out of range, or a site whose settings differ from the
+    other sites'.
+    """
 
 
 class DataError(SealfedError, ValueError):
-    """A file or a data set that cannot be trained on."""
+    """A file or a data set cannot be used. Also a `ValueError`.
+
+    Where one cell is the cause, the message names its file, row and column.
+    """
 
 
 class UpdateError(SealfedError, ValueError):
-    """Values or weights that have no mean, or that do not fit their layout or parameters."""
+    """An update cannot be averaged. Also a `ValueError`.
+
+    It holds NaN or infinity, its weight is invalid, or it does not fit the `Layout` or the
+    encryption parameters.
+    """
 
 
 class MessageError(SealfedError, ValueError):
-    """Bytes that are damaged, or that belong to another key, round or sum."""
+    """A message or stored file is corrupt, or belongs to another key, round or sum.
+
+    Also a `ValueError`.
+    """
 
 
 class FederationError(SealfedError):
-    """Too few sites took part for a sum to be released."""
+    """The federation cannot continue.
+
+    Either too few sites took part for a sum to be released, or a site and the server do not accept
+    each other's identity.
+    """
 
 
 class WriteError(SealfedError, OSError):
-    """A file that cannot be written, as on a full disk."""
+    """A file cannot be written, as on a full disk. Also an `OSError`, with the original `errno`."""
 
 
 class PrecisionError(SealfedError):
-    """The mean would be off by more than 1%. Repeat the sum with fresh ranges and `digits`."""
+    """The decrypted mean would be off by more than 1%. Repeat the sum with fresh ranges.
+
+    Args:
+        message: The cause and the remedy.
+        digits: The precision to ask for in the repeated sum. Also kept as an attribute.
+    """
 
     def __init__(self, message: str, digits: int = 1) -> None:
         super().__init__(message)
@@ -38,5 +64,5 @@ class PrecisionError(SealfedError):
 
 
 def explain(error: Exception) -> str:
-    """Our messages stand alone. Others, as from a user's model, need their type."""
+    """The error's message, preceded by its type unless it is one of sealfed's own."""
     return str(error) if isinstance(error, SealfedError) else f"{type(error).__name__}: {error}"

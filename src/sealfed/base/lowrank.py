@@ -47,6 +47,7 @@ class Factors:
 
 
 def by_module(arrays: Mapping[str, Matrix]) -> dict[str, Factors]:
+    """Each module's LoRA factors, from a state dict with PEFT's names."""
     names = sorted(name.removesuffix(A) for name in arrays if name.endswith(A))
     return {name: Factors(arrays[name + B], arrays[name + A]) for name in names}
 
@@ -60,6 +61,7 @@ def as_arrays(adapter: Mapping[str, Factors]) -> dict[str, Matrix]:
 
 
 def added(terms: Iterable[Factors]) -> Factors:
+    """The sum of the matrices, whose rank is the sum of their ranks."""
     b, a = zip(*((term.b, term.a) for term in terms), strict=True)
     return Factors(np.hstack(b), np.vstack(a))
 
@@ -71,7 +73,7 @@ def noise(seed: int, *shape: int) -> Floats:
 
 def basis(columns: Matrix, seed: int) -> Floats:
     """Orthonormal columns that span the given ones. Null directions are filled from the seed."""
-    q, r = np.linalg.qr(_untied(columns, seed))
+    q, r = np.linalg.qr(_perturbed(columns, seed))
     return np.asarray(q * np.copysign(1, r.diagonal()))
 
 
@@ -83,7 +85,7 @@ def from_projection(q: Floats, z: Floats, rank: int, seed: int) -> Factors:
     rank = min(rank, len(q), z.shape[1])
     rows = np.pad(z, [(0, max(0, rank - len(z))), (0, 0)])
     # LAPACK is faster on the tall form.
-    v = np.linalg.svd(_untied(rows.T, seed), full_matrices=False)[0][:, :rank]
+    v = np.linalg.svd(_perturbed(rows.T, seed), full_matrices=False)[0][:, :rank]
     v *= np.copysign(1, noise(seed + 1, len(v)) @ v)
     return Factors(q @ (z @ v), v.T)
 
@@ -95,8 +97,14 @@ def truncated(matrix: Factors, rank: int, seed: int) -> Factors:
 
 
 def dense(matrix: Factors, rank: int, seed: int) -> Factors:
-    """The slow way, for comparison. Without the noise, LAPACK can fail on so low a rank."""
-    u, s, vt = np.linalg.svd(_untied(matrix.b @ matrix.a, seed), full_matrices=False)
+    """The truncated SVD of the full product: slow, and kept for comparison.
+
+    Without the added noise, LAPACK can fail to converge on a matrix of such low rank.
+    """
+    product = matrix.b @ matrix.a
+    u, s, vt = np.linalg.svd(_perturbed(product, seed), full_matrices=False)
+    if not product.any():  # Then the noise is all there is, and must not become the result.
+        s[:] = 0
     return Factors(u * s, vt).cut(rank)
 
 
@@ -105,22 +113,24 @@ def randomised(matrix: Factors, rank: int, iterations: int, seed: int) -> Factor
     matrix = Factors(wide(matrix.b), wide(matrix.a))
     sketch = matrix @ noise(seed + 2, matrix.a.shape[1], rank)
     for _ in range(iterations):
-        sketch = matrix @ _evened(matrix.T @ _evened(sketch))
+        sketch = matrix @ _whitened(matrix.T @ _whitened(sketch))
     q = basis(sketch, seed)
     return from_projection(q, (matrix.T @ q).T, rank, seed)
 
 
-def _evened(columns: Floats) -> Floats:
-    """The same span, with weak directions raised so that they last. A QR is far slower."""
+def _whitened(columns: Floats) -> Floats:
+    """Orthonormalise approximately, so that weak directions survive. A QR is far slower."""
     strengths, directions = np.linalg.eigh(columns.T @ columns)
     floor = 1e-14 * strengths[-1] or 1.0
     return np.asarray(columns @ (directions / np.sqrt(np.abs(strengths) + floor)))
 
 
-def _untied(matrix: Matrix, seed: int) -> Floats:
+def _perturbed(matrix: Matrix, seed: int) -> Floats:
+    """In float64, plus noise that breaks ties between singular values and gives full rank."""
     size = _TIE_BREAKER * float(np.abs(matrix).max(initial=0)) or 1.0
     return wide(matrix) + size * noise(seed, *matrix.shape)
 
 
 def wide(matrix: Matrix) -> Floats:
+    """As float64."""
     return np.asarray(matrix, np.float64)

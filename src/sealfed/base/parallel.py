@@ -1,4 +1,4 @@
-"""How many cores there are to use, and ordered work on them in other processes."""
+"""The number of usable cores, and an ordered `map` over worker processes."""
 
 import multiprocessing
 import os
@@ -15,11 +15,11 @@ import loky
 T = TypeVar("T")
 
 _IDLE_SECONDS = 600
-_MOST_WORKERS = 8  # One process feeds them, and cannot keep more busy.
+_MAX_WORKERS = 8  # One process feeds them, and cannot keep more busy.
 
 
 def count() -> int:
-    """Within the limits of a container and of OMP_NUM_THREADS. A worker has one."""
+    """Usable cores, within a container's limit and OMP_NUM_THREADS. Inside a worker, 1."""
     if multiprocessing.parent_process():
         return 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
@@ -28,22 +28,22 @@ def count() -> int:
 
 def mapped(work: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
     """Like `map`. The processes stay for later calls, and only a few items are ever in flight."""
-    workers = min(workers, _MOST_WORKERS)
+    workers = min(workers, _MAX_WORKERS)
     pool = loky.get_reusable_executor(
         workers, timeout=_IDLE_SECONDS, initializer=end_with_parent, env={"OMP_NUM_THREADS": "1"}
     )
-    flying: deque[Future[T]] = deque()
+    pending: deque[Future[T]] = deque()
     for item in items:
-        flying.append(pool.submit(work, item))
-        if len(flying) > 2 * workers:
-            yield flying.popleft().result()
-    while flying:
-        yield flying.popleft().result()
+        pending.append(pool.submit(work, item))
+        if len(pending) > 2 * workers:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
 
 
 @cache
 def end_with_parent() -> None:
-    """For a worker, which would otherwise outlive a parent that was killed."""
+    """Make this worker exit when its parent does, even if the parent is killed."""
 
     def watch(parent: int) -> None:
         while os.getppid() == parent:

@@ -1,4 +1,4 @@
-"""The one envelope for all that is sent or stored as bytes. See docs/formats.md."""
+"""The binary format of every message and stored key or state. See docs/formats.md."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Naming rows and columns: in messages, and as people vary their spelling."""
+"""Helpers for error messages, and for matching names that people spell in different ways."""
 
 import difflib
 import unicodedata
@@ -8,15 +8,17 @@ Place = tuple[str, int]
 
 
 def at(place: Place) -> str:
+    """A row's source file and number, for a message."""
     return f"{place[0]}, row {place[1]}"
 
 
 def loosely(name: object) -> str:
-    """Names that differ only in case, spacing or the encoding of accents are the same name."""
+    """The form in which names are compared: ignoring case, spacing and how accents are encoded."""
     return " ".join(unicodedata.normalize("NFC", str(name)).replace("_", " ").casefold().split())
 
 
 def listed(names: Collection[object], most: int = 12) -> str:
+    """The names in quotes, with a count in place of any beyond the first `most`."""
     shown = [f'"{str(name)[:60]}"' for name in list(names)[:most]]
     return ", ".join(shown) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 

@@ -1,4 +1,4 @@
-"""What a column's cells hold: numbers, truth values, words or nothing."""
+"""Parses a column's cells as numbers, booleans, text or missing values."""
 
 import contextlib
 from collections.abc import Collection
@@ -20,30 +20,30 @@ RowIndices = NDArray[np.intp]
 RowMask = NDArray[np.bool_]
 
 UNKNOWN = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?")
-# Among numbers these are gaps too. Among words they may be values, so they are kept as such.
+# In a numeric column these are missing values too. In a text column they are kept as values.
 BLANKS = (*UNKNOWN, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}")
 
-_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 # Case can be all that tells such codes apart, as in the genotypes AA, Aa and aa.
 _CASED = r"[^mfynt\W\d]|" + "|".join(letter * 2 for letter in "abcdefghijklmnopqrstuvwxyz")
-_DRESSED_NUMBER = "[$€£(+\N{MINUS SIGN} -]*" + r"\d[\d,']*(\.\d+)?(,\d+)? ?[%$€£)]?"
+_FORMATTED_NUMBER = "[$€£(+\N{MINUS SIGN} -]*" + r"\d[\d,']*(\.\d+)?(,\d+)? ?[%$€£)]?"
 _LONGEST_KEY = 200
 _LARGEST = 1e19  # Its square still fits in a sum.
 _YEAR_FIRST, _DAY_ZERO = r"(19|20)\d\d[-/]?\d\d[-/]?\d\d", pd.Timestamp("1899-12-30", tz="UTC")
 
 
 class Column:
-    """Parsed once for all sites. Whatever needs each distinct value is worked out on demand."""
+    """A column, parsed once for all sites. Its properties are computed on first use."""
 
     def __init__(self, cells: pd.Series, missing: Collection[Any] = ()) -> None:
         self.name, self.cells = str(cells.name), cells
         self._missing = set(keys(pd.Series(list(missing), dtype=object)))
-        plain = _all_numbers(cells)
-        self.is_plain = plain is not None
-        if plain is None:
-            plain = self._each(_numbers(self._texts), np.nan)
-        gone = np.isin(plain, _numbers(pd.Series(list(self._missing), dtype=str)))
-        self.numbers: Floats = np.where(gone, np.nan, plain)
+        numbers = _all_numbers(cells)
+        self.all_numeric = numbers is not None
+        if numbers is None:
+            numbers = self._per_row(_numbers(self._texts), np.nan)
+        is_missing = np.isin(numbers, _numbers(pd.Series(list(self._missing), dtype=str)))
+        self.numbers: Floats = np.where(is_missing, np.nan, numbers)
         self._matches: dict[str, RowMask] = {}
 
     @classmethod
@@ -64,60 +64,63 @@ class Column:
 
     @cached_property
     def codes(self) -> RowIndices:
-        """Each row's place among the distinct values, or -1 where it is missing."""
-        gone = self._texts == ""
+        """Each row's index among the distinct values, or -1 where it is missing."""
+        is_missing = self._texts == ""
         if self._missing:
-            gone |= pd.Series(self.keys).isin(self._missing)
-        return self._each(np.where(gone, -1, np.arange(len(gone))), -1)
+            is_missing |= pd.Series(self.keys).isin(self._missing)
+        return self._per_row(np.where(is_missing, -1, np.arange(len(is_missing))), -1)
 
     @cached_property
     def merged(self) -> tuple[RowIndices, NDArray[Any]]:
         """As `codes` and `keys`, with the spellings of one value taken together."""
-        places, distinct = pd.factorize(self.keys)
-        return np.append(places, -1)[self.codes], distinct
+        codes, distinct = pd.factorize(self.keys)
+        return np.append(codes, -1)[self.codes], distinct
 
     @cached_property
     def days(self) -> Floats:
         """Dates as spreadsheets count them. Numbers are taken to be such counts already."""
         texts = self._texts.where(self._texts.str.match(_YEAR_FIRST))
         dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
-        days = self._each(((dates - _DAY_ZERO) / pd.Timedelta(days=1)).to_numpy(float), np.nan)
-        if (unread := self.words & np.isnan(days)).any():
-            raise self._unfit(int(unread.argmax()), "a date such as 2024-01-31", "leave it out")
+        days = self._per_row(((dates - _DAY_ZERO) / pd.Timedelta(days=1)).to_numpy(float), np.nan)
+        if (unparsed := self.words & np.isnan(days)).any():
+            raise self._cell_error(
+                int(unparsed.argmax()), "a date such as 2024-01-31", "leave it out"
+            )
         return np.where(np.isnan(days), self.numbers, days)
 
     @cached_property
-    def truths(self) -> Floats:
-        if self.is_plain:
+    def booleans(self) -> Floats:
+        """1 or 0 where a cell is true, yes, false or no, and otherwise NaN."""
+        if self.all_numeric:
             return np.broadcast_to(np.nan, len(self.cells))
-        truths = self._each(self._texts.str.lower().map(_TRUTHS).to_numpy(float), np.nan)
-        return np.where(self.codes < 0, np.nan, truths)
+        booleans = self._per_row(self._texts.str.lower().map(_BOOLEANS).to_numpy(float), np.nan)
+        return np.where(self.codes < 0, np.nan, booleans)
 
     @cached_property
     def words(self) -> RowMask:
-        """The rows that hold something, but neither a number nor a truth value."""
-        if self.is_plain:
+        """The rows that hold text: a value that is neither a number nor a boolean."""
+        if self.all_numeric:
             return np.broadcast_to(False, len(self.cells))
         filled = (self.codes >= 0) & ~self.holds(BLANKS)
-        return np.asarray(filled & np.isnan(self.numbers) & np.isnan(self.truths))
+        return np.asarray(filled & np.isnan(self.numbers) & np.isnan(self.booleans))
 
     @cached_property
     def formatted(self) -> RowMask:
-        """Words that are meant as numbers, such as "$1,200" and "5%"."""
-        if self.is_plain:
+        """The rows whose text is a formatted number, such as "$1,200" or "5%"."""
+        if self.all_numeric:
             return self.words
         return np.asarray(
-            self.words & self._each(self._texts.str.fullmatch(_DRESSED_NUMBER), False)
+            self.words & self._per_row(self._texts.str.fullmatch(_FORMATTED_NUMBER), False)
         )
 
     def holds(self, texts: Collection[str]) -> RowMask:
-        return self._each(self._texts.str.lower().isin(texts), False)
+        return self._per_row(self._texts.str.lower().isin(texts), False)
 
     def matches(self, pattern: str) -> RowMask:
         """The rows in whose text the pattern is found, in either case."""
         if pattern not in self._matches:
             found = pc.match_substring_regex(pa.array(self._texts), pattern, ignore_case=True)
-            self._matches[pattern] = self._each(np.asarray(found), False)
+            self._matches[pattern] = self._per_row(np.asarray(found), False)
         return self._matches[pattern]
 
     def keys_at(self, rows: RowIndices) -> list[str]:
@@ -125,18 +128,18 @@ class Column:
         return list(dict.fromkeys(self.keys[[c for c in np.unique(self.codes[rows]) if c >= 0]]))
 
     def positions(self, known: list[str]) -> RowIndices:
-        """Each row's place among the `known` keys, or -1."""
+        """Each row's index among the `known` keys, or -1."""
         found = pd.Index(known, dtype=object).get_indexer(self.keys)
         return np.asarray(np.append(found, -1)[self.codes])
 
     def as_numbers(self, remedy: str) -> Floats:
-        """NaN where a value is missing."""
-        if (first := self._first_unfit) is not None:
+        """The column as floats, NaN where missing. Raises a DataError that suggests `remedy`."""
+        if (first := self._first_invalid) is not None:
             limit = "" if self.words[first] else f" below {_LARGEST:g}"
-            raise self._unfit(first, f"a plain number{limit}", remedy)
-        return self.numbers if self.is_plain else self._numbers_and_truths
+            raise self._cell_error(first, f"a plain number{limit}", remedy)
+        return self.numbers if self.all_numeric else self._numbers_and_booleans
 
-    def _unfit(self, row: int, needed: str, remedy: str) -> DataError:
+    def _cell_error(self, row: int, needed: str, remedy: str) -> DataError:
         return DataError(
             f'{at(self.cells.index[row])}: column "{self.name}" holds '
             f'"{str(self.cells.iloc[row])[:40]}", where {needed} is needed. '
@@ -144,14 +147,14 @@ class Column:
         )
 
     @cached_property
-    def _first_unfit(self) -> int | None:
-        """Each simulated site asks about the label's column, which holds the rows of them all."""
-        unfit = self.words | (np.abs(self.numbers) >= _LARGEST)
-        return int(unfit.argmax()) if unfit.any() else None
+    def _first_invalid(self) -> int | None:
+        """Cached, since every simulated site asks about the same column."""
+        invalid = self.words | (np.abs(self.numbers) >= _LARGEST)
+        return int(invalid.argmax()) if invalid.any() else None
 
     @cached_property
-    def _numbers_and_truths(self) -> Floats:
-        return np.where(np.isnan(self.numbers), self.truths, self.numbers)
+    def _numbers_and_booleans(self) -> Floats:
+        return np.where(np.isnan(self.numbers), self.booleans, self.numbers)
 
     @cached_property
     def _distinct(self) -> tuple[RowIndices, list[Any]]:
@@ -167,7 +170,8 @@ class Column:
     def _texts(self) -> pd.Series:
         return pd.Series(list(map(str, self.spellings)), dtype=str)
 
-    def _each(self, values: Any, empty: Any) -> NDArray[Any]:
+    def _per_row(self, values: Any, empty: Any) -> NDArray[Any]:
+        """Expand one value per distinct cell to one per row, with `empty` for missing cells."""
         return np.asarray(np.append(values, empty)[self._distinct[0]])
 
 

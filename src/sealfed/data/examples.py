@@ -25,6 +25,8 @@ Inputs = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Examples(ABC):
+    """A data set that is read in batches of (inputs, targets)."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -75,7 +77,7 @@ class FromDataset(Examples):
 
 @dataclass
 class TableSubset(Examples):
-    """Some rows of a table that all of a process's sites draw on."""
+    """One site's rows of a table that all the sites in a process share."""
 
     inputs: Inputs
     labels: torch.Tensor

@@ -24,7 +24,7 @@ from sealfed.data.schema import Schema
 from sealfed.data.tables import TabularInputs
 from sealfed.data.targets import Targets
 
-# The settings that it takes to read new rows as the training rows were read.
+# The settings needed to read new rows the way the training rows were read.
 READING = {"columns", "rename", "label", "missing", "categories", "decimal", "encoding", "images"}
 UNSEEN_LABEL = "a label that no training row has"
 
@@ -32,6 +32,8 @@ _CELEBA_SIZE, _SENT140_WORDS, _WORDS = 84, 25, 128
 
 
 class FileData:
+    """Reads data.path and divides it among the sites. A deployed site passes its name as `own`."""
+
     def __init__(self, config: Config, own: str | None = None) -> None:
         data, label = config.data, config.data.label_column
         named = [*(data.features or ()), *(data.ignore or ()), *(data.categories or ())]
@@ -46,16 +48,16 @@ class FileData:
         self.pool = partition.divide(tables, config, label, own)
         self.names, self.left_out = list(self.pool.sites), self.pool.left_out
         table = self.pool.table
-        roles = {label, data.site, tables[0].owner, data.group, *(data.ignore or ())}
+        roles = {label, data.site, tables[0].site_column, data.group, *(data.ignore or ())}
         if clash := {label, *(data.ignore or ())}.intersection(data.features or ()):
             raise ConfigError(
                 f'data.features names "{min(clash)}", which is the label or is ignored.'
             )
-        self._offered = data.features or [name for name in table if name not in roles]
-        self._inputs = _inputs(table, self._offered, config)
+        self._candidates = data.features or [name for name in table if name not in roles]
+        self._inputs = _inputs(table, self._candidates, config)
         self.terms: dict[str, Any] = {"the kind of input": self._inputs.kind}
         if isinstance(self._inputs, TabularInputs):
-            self.terms |= {f'the column "{loosely(name)}"': "present" for name in self._offered}
+            self.terms |= {f'the column "{loosely(name)}"': "present" for name in self._candidates}
         self._targets = Targets(table[label], data)
         self._reading = data.model_dump(include=READING, exclude_defaults=True)
 
@@ -66,6 +68,7 @@ class FileData:
         return self.pool.digest(name, [*self._inputs.names, self._targets.name])
 
     def disclosed(self) -> dict[str, list[str]]:
+        """For each column, the values that were sent to other sites."""
         found = dict(self._inputs.disclosed) if isinstance(self._inputs, TabularInputs) else {}
         found[self._targets.name] = self._targets.disclosed
         return {name: sorted(values) for name, values in found.items() if values}
@@ -78,17 +81,17 @@ class FileData:
         return Schema(**inputs, **label), scale
 
     def described(self, schema: Schema) -> Schema:
-        """With what only this process knows: how its files are read, and their other columns."""
+        """Add what only this process knows: its reading options, spellings and unused columns."""
         # Sites may spell a column's name in their own ways.
-        spelt = {loosely(name): name for name in self._offered}
+        spellings = {loosely(name): name for name in self._candidates}
         own = {
-            n: n if n in self.pool.table else spelt.get(loosely(n), n)
+            n: n if n in self.pool.table else spellings.get(loosely(n), n)
             for n in schema.features or ()
         }
         columns = [replace(feature, name=own[feature.name]) for feature in schema.columns]
         features = list(own.values()) if columns else self._inputs.names
         schema = replace(schema, columns=columns, features=features, label=self._targets.name)
-        others = dict.fromkeys(self._offered, f"the input is the {schema.kind}")
+        others = dict.fromkeys(self._candidates, f"the input is the {schema.kind}")
         unused = {name: why for name, why in others.items() if name not in (schema.features or ())}
         return replace(schema, unused=unused | schema.unused, reading=self._reading)
 
@@ -124,26 +127,26 @@ def _inputs(
     data, model = config.data, config.model.name
     if not names:
         raise DataError("The data has no column to learn from, beside the label and the site.")
-    usual = [
-        n for n in names if n.lower() in ("text", "sentence") and not Column(table[n]).is_plain
+    text_columns = [
+        n for n in names if n.lower() in ("text", "sentence") and not Column(table[n]).all_numeric
     ]
-    wants_text = model in TEXT_MODELS or (model is None and usual and not data.features)
+    wants_text = model in TEXT_MODELS or (model is None and text_columns and not data.features)
     if data.text or wants_text:
-        chosen = data.text or usual[:1] or names
+        chosen = data.text or text_columns[:1] or names
         if len(chosen) != 1:
             raise ConfigError("This model reads one column of text. Name it in data.text.")
         length = config.model.max_length or (_SENT140_WORDS if model == "leaf-sent140" else _WORDS)
         return TextInputs(table[chosen[0]], length, config.model.vocabulary)
 
-    def is_picture(name: str) -> bool:
+    def holds_images(name: str) -> bool:
         return images.holds_images(
-            table[name], data.images, surely=name == "image" or len(names) == 1
+            table[name], data.images, assume_paths=name == "image" or len(names) == 1
         )
 
-    pictures = list(filter(is_picture, names))
-    if len(pictures) > 1:
-        raise DataError(f"The columns {pictures} all hold images. Name one in data.features.")
-    if pictures:
+    image_columns = list(filter(holds_images, names))
+    if len(image_columns) > 1:
+        raise DataError(f"The columns {image_columns} all hold images. Name one in data.features.")
+    if image_columns:
         size = data.image_size or ([_CELEBA_SIZE] if model == "leaf-celeba" else None)
-        return ImageInputs(table[pictures[0]], data.images, size)
+        return ImageInputs(table[image_columns[0]], data.images, size)
     return TabularInputs(table, names, data)

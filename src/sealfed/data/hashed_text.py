@@ -35,7 +35,7 @@ class TextInputs:
     def agree(
         self, site: SiteRows, budget: Budget | None
     ) -> Summing[tuple[dict[str, Any], Tensors]]:
-        """The config settles everything."""
+        """The schema follows from the config alone, so no sum is needed."""
         yield from ()
         return {
             "kind": "text",
@@ -45,18 +45,18 @@ class TextInputs:
         }, {}
 
     def encoded(self, schema: Schema, *, warn: bool = False) -> Inputs:
-        """The numbers of each text's first words, from 1 up, and then 0 for padding."""
+        """The token ids of each text's first words, counted from 1 and padded with 0."""
         length, size = self._length, self._vocabulary
-        number = cache(lambda word: 1 + xxhash.xxh3_64_intdigest(word.encode()) % (size - 1))
+        token_id = cache(lambda word: 1 + xxhash.xxh3_64_intdigest(word.encode()) % (size - 1))
         words, ends = array("i"), array("q", [0])
         for text in self._column.fillna("").astype(str).str.normalize("NFC").str.lower():
-            words.extend(number(word[0]) for word in islice(_TOKEN.finditer(text), length))
+            words.extend(token_id(word[0]) for word in islice(_TOKEN.finditer(text), length))
             ends.append(len(words))
         words.append(0)
         flat, bounds = (torch.from_numpy(np.array(numbers)) for numbers in (words, ends))
 
         def inputs(rows: torch.Tensor) -> torch.Tensor:
-            places = bounds[rows, None] + torch.arange(length)
-            return flat[places.where(places < bounds[rows + 1, None], -1)].long()
+            indices = bounds[rows, None] + torch.arange(length)
+            return flat[indices.where(indices < bounds[rows + 1, None], -1)].long()
 
         return inputs

@@ -13,7 +13,7 @@ from sealfed.data.readers.layouts import IMAGES
 
 
 def of_rows(table: pd.DataFrame) -> list[str]:
-    """Each depends on its own row alone, and on how many identical rows came before it."""
+    """A key for each row, from its content and the number of identical rows before it."""
     names, seen = [], Counter[str]()
     for row in zip(*(_cells(table[name]) for name in sorted(table)), strict=True):
         content = xxhash.xxh3_64_hexdigest(b"\0".join(row))
@@ -23,7 +23,7 @@ def of_rows(table: pd.DataFrame) -> list[str]:
 
 
 def of_column(column: pd.Series) -> bytes:
-    """Of the cells, in their order."""
+    """A digest of the cells, in order."""
     return xxhash.xxh3_128_digest(b"\0".join(_cells(column)))
 
 

@@ -29,7 +29,7 @@ from sealfed.data.schema import Schema
 MOST_PIXELS = 64_000_000
 
 _LARGEST_KEPT, _RESIZED = 256, 64  # Sides, in pixels.
-_MOST_IN_MEMORY = 2**26  # Values. A larger set is decoded batch by batch.
+_MAX_IN_MEMORY = 2**26  # Values. A larger set is decoded batch by batch.
 _VALUES_AT_ONCE = 2**21
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _CELEBA_FOLDERS = (
@@ -39,11 +39,11 @@ _CELEBA_FOLDERS = (
 )
 
 
-def holds_images(column: pd.Series, folder: str | None, *, surely: bool = False) -> bool:
-    """File names count if the first is there. If the column is all there is, they always do."""
+def holds_images(column: pd.Series, folder: str | None, *, assume_paths: bool = False) -> bool:
+    """Judged by the first cell. A file name counts if the file exists, or with `assume_paths`."""
     for (source, _), cell in column.dropna().head(1).items():
         if isinstance(cell, str) and cell.lower().endswith(IMAGES):
-            return bool(surely or folder or (folder_of(source, cell, None) / cell).is_file())
+            return bool(assume_paths or folder or (folder_of(source, cell, None) / cell).is_file())
         if isinstance(cell, dict):
             return "bytes" in cell
         return isinstance(cell, bytes | Image.Image) or getattr(cell, "ndim", 0) > 1
@@ -55,7 +55,7 @@ class ImageInputs:
 
     def __init__(self, column: pd.Series, folder: str | None, size: list[int] | None) -> None:
         self._cells, self._places, self._size = column.tolist(), column.index, size
-        self.names, self._folder, self._homes = [str(column.name)], folder, dict[str, Path]()
+        self.names, self._folder, self._folders = [str(column.name)], folder, dict[str, Path]()
         self._decoded: dict[tuple[int, ...], torch.Tensor] = {}
 
     def agree(
@@ -79,13 +79,13 @@ class ImageInputs:
 
     def _shape(self, rows: RowIndices, private: bool) -> secure_sums.Summing[tuple[int, ...]]:
         """Images keep their size if all have the same and it is small. Only headers are read."""
-        forms = np.zeros((len(rows), 3))
-        for form, row in zip(forms, rows.tolist(), strict=True):
+        formats = np.zeros((len(rows), 3))
+        for entry, row in zip(formats, rows.tolist(), strict=True):
             with self._opened(row) as image:
-                form[:] = Image.getmodebase(image.mode) != "L", image.height, image.width
+                entry[:] = Image.getmodebase(image.mode) != "L", image.height, image.width
         if private:  # No one image may decide the shape.
-            forms = np.sort(forms, 0)[None, len(forms) // 2]
-        own = [len(forms), *forms.sum(0), *np.square(forms[:, 1:]).sum(0)]
+            formats = np.sort(formats, 0)[None, len(formats) // 2]
+        own = [len(formats), *formats.sum(0), *np.square(formats[:, 1:]).sum(0)]
         count, coloured, *sums = np.rint((yield from secure_sums.total(own)))
         sides, squares = np.reshape(sums, (2, 2)) / count
         if (squares != sides**2).any() or sides.max() > _LARGEST_KEPT:
@@ -104,7 +104,7 @@ class ImageInputs:
                     batch[index] = _pixels(image, channels, (width, height))
             return torch.from_numpy(batch).permute(0, 3, 1, 2)
 
-        if len(self._cells) * np.prod(schema.shape) > _MOST_IN_MEMORY:
+        if len(self._cells) * np.prod(schema.shape) > _MAX_IN_MEMORY:
             return inputs
         if schema.shape not in self._decoded:
             self._decoded = {schema.shape: inputs(torch.arange(len(self._cells)))}
@@ -125,7 +125,9 @@ class ImageInputs:
                 yield image
         except (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError) as error:
             name = f' "{cell}"' if isinstance(cell, str) else ""
-            hint = " data.images can name its folder." * isinstance(error, FileNotFoundError)
+            hint = (
+                " data.images can name its folder." if isinstance(error, FileNotFoundError) else ""
+            )
             raise DataError(
                 f"{at(self._places[row])}: the image{name} cannot be read: {error}.{hint}"
             ) from None
@@ -136,9 +138,9 @@ class ImageInputs:
         if not isinstance(cell, str):
             raise ValueError("the cell is empty")
         source = self._places.levels[0][self._places.codes[0][row]]
-        if source not in self._homes:
-            self._homes[source] = folder_of(source, cell, self._folder)
-        return self._homes[source] / cell
+        if source not in self._folders:
+            self._folders[source] = folder_of(source, cell, self._folder)
+        return self._folders[source] / cell
 
 
 def _moments(batch: torch.Tensor) -> Floats:
@@ -168,8 +170,8 @@ def _pixels(image: Image.Image, channels: int, size: tuple[int, int]) -> NDArray
         image.draft(None, (2 * max(size),) * 2)  # A JPEG decodes much faster at a lower size.
     ImageOps.exif_transpose(image, in_place=True)
     # More than 8 bits are kept as fractions, since scans often use a small part of their range.
-    deep = image.mode.startswith(("I", "F"))
-    if deep:
+    high_bit_depth = image.mode.startswith(("I", "F"))
+    if high_bit_depth:
         scale = 257 if image.mode.startswith("I;16") else 1
         image = Image.fromarray(np.asarray(image, np.float32) / scale)
     else:

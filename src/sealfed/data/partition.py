@@ -57,49 +57,57 @@ def read(
 def divide(
     tables: list[LoadedTable], study: Config, label: str | None, own: str | None = None
 ) -> Partition:
-    """Only the rows that some site will use are kept. A deployed site, `own`, has them all."""
+    """Split rows among sites, and into training and test rows. Unused rows are dropped.
+
+    A deployed site passes its name as `own`, and gets every row.
+    """
     config, seed = study.data, study.seed
     # Differential privacy needs a split in which adding one row moves no other.
     by_content = config.split_by == "content" if config.split_by else study.privacy.on
     left_out = sum((table.left_out for table in tables), Counter[str]())
-    owner = None if config.split else config.site or tables[0].owner
-    train, *given = (_labelled(table.rows, config, label, left_out) for table in tables)
+    site_column = None if config.split else config.site or tables[0].site_column
+    train, *test_tables = (_labelled(table.rows, config, label, left_out) for table in tables)
     if own:
-        train, *given = (_own_rows(table, owner, own, left_out) for table in (train, *given))
-        owner = None
-    sources.require(train, list(filter(None, [owner, config.group])))
+        train, *test_tables = (
+            _own_rows(table, site_column, own, left_out) for table in (train, *test_tables)
+        )
+        site_column = None
+    sources.require(train, list(filter(None, [site_column, config.group])))
     names = hashing.of_rows(train) if by_content else None
     groups, group_names = _groups(train, config, names)
-    held = (
+    is_test = (
         splits.draws(group_names, "group", seed)[groups] < config.test_share
         if group_names
         else None
     )
     if own:
-        owned = {own: np.arange(len(train))}
+        site_rows = {own: np.arange(len(train))}
     elif config.split:
         strata = targets.Targets(train[label], config).strata if label else np.zeros_like(groups)
         draws = splits.draws(group_names, "split", seed) if by_content else None
-        owned = splits.at_random(strata, groups, config, seed, draws)
+        site_rows = splits.at_random(strata, groups, config, seed, draws)
     else:
-        owned = _by_owner(train, owner, config, left_out)
+        site_rows = _by_site_name(train, site_column, config, left_out)
 
     sites: Parts = {}
-    for name, rows in owned.items():
-        share = 0 if given or held is not None else config.test_share
+    for name, rows in site_rows.items():
+        share = 0 if test_tables or is_test is not None else config.test_share
         rows, test = splits.hold_out(rows, share, seeds.derive(seed, "test", name))
-        if held is not None and not given:
-            rows, test = rows[~held[rows]], rows[held[rows]]
+        if is_test is not None and not test_tables:
+            rows, test = rows[~is_test[rows]], rows[is_test[rows]]
         if not len(rows):
             raise DataError(f'Every row of site "{name}" is held out. Lower data.test_share.')
         sites[name] = rows, test
     table = train
-    for test_table in given:
+    for test_table in test_tables:
         sources.require(
-            test_table, [name for name in train if name not in (config.site, owner, config.group)]
+            test_table,
+            [name for name in train if name not in (config.site, site_column, config.group)],
         )
         table = pd.concat([train, test_table[train.columns.intersection(test_table.columns)]])
-        for name, rows in _dealt(test_table, owner, config, list(sites), left_out).items():
+        for name, rows in _assign_test_rows(
+            test_table, site_column, config, list(sites), left_out
+        ).items():
             sites[name] = sites[name][0], len(train) + rows
 
     kept = np.sort(np.concatenate([part for parts in sites.values() for part in parts]))
@@ -125,10 +133,10 @@ def _labelled(
 
 
 def _own_rows(
-    table: pd.DataFrame, owner: str | None, own: str, left_out: Counter[str]
+    table: pd.DataFrame, site_column: str | None, own: str, left_out: Counter[str]
 ) -> pd.DataFrame:
     """A pooled file can stand in for a site's own, if its site column has that site's name."""
-    if owner not in table or not (mine := splits.names_in(table[owner]) == own).any():
+    if site_column not in table or not (mine := splits.names_in(table[site_column]) == own).any():
         return table
     left_out["of another site"] += int((~mine).sum())
     return table[mine]
@@ -148,33 +156,35 @@ def _groups(
     return codes, list(names)
 
 
-def _by_owner(
-    table: pd.DataFrame, owner: str | None, config: DataConfig, left_out: Counter[str]
+def _by_site_name(
+    table: pd.DataFrame, site_column: str | None, config: DataConfig, left_out: Counter[str]
 ) -> dict[str, RowIndices]:
-    names = splits.names_in(table[owner]) if owner else splits.file_names(table)
+    names = splits.names_in(table[site_column]) if site_column else splits.file_names(table)
     if (count := names.nunique()) < (config.sites or 2):
-        where = f'Column "{owner}" names' if owner else "One site per file makes"
+        where = f'Column "{site_column}" names' if site_column else "One site per file makes"
         raise DataError(
             f"{where} {count} site(s), and {config.sites or 'at least 2'} are needed. Name "
             'the owner\'s column in data.site, lower data.sites, or set data.split = "iid".'
         )
     named = np.flatnonzero(names.notna())
-    owned = {k: named[rows] for k, rows in splits.by_name(names.iloc[named], config.sites).items()}
+    site_rows = {
+        k: named[rows] for k, rows in splits.by_name(names.iloc[named], config.sites).items()
+    }
     left_out["no site"] += len(table) - len(named)
-    left_out["not of the largest sites"] += len(named) - sum(map(len, owned.values()))
-    return owned
+    left_out["not of the largest sites"] += len(named) - sum(map(len, site_rows.values()))
+    return site_rows
 
 
-def _dealt(
+def _assign_test_rows(
     test: pd.DataFrame,
-    owner: str | None,
+    site_column: str | None,
     config: DataConfig,
     sites: list[str],
     left_out: Counter[str],
 ) -> dict[str, RowIndices]:
-    """A given test set goes to the sites that it names. If it names none, all get a share."""
-    if len(sites) > 1 and not config.split and (owner is None or owner in test):
-        names = splits.names_in(test[owner]) if owner else splits.file_names(test)
+    """Assign a separate test set's rows to the sites that they name, or else evenly to all."""
+    if len(sites) > 1 and not config.split and (site_column is None or site_column in test):
+        names = splits.names_in(test[site_column]) if site_column else splits.file_names(test)
         if len(known := np.flatnonzero(names.isin(sites))):
             left_out["a test row of no site"] += len(test) - len(known)
             return {name: known[rows] for name, rows in splits.by_name(names.iloc[known]).items()}

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-_TRUTHS = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 # A leading zero marks a code, as in 007, and a float holds no more than 15 digits.
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
 _DECIMAL = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})?\.[0-9]+")
@@ -21,7 +21,7 @@ def classes(logits: torch.Tensor, labels: Sequence[Any]) -> pd.DataFrame:
 
 
 def typed(labels: Sequence[Any], *, fractions: bool) -> list[Any]:
-    """A text file has no types. Its labels are numbers or truth values if all of them spell one.
+    """A text file has no types. Its labels are numbers or booleans if all of them parse so.
 
     A class such as 250.1 is mostly a code, so it is a number only with `fractions`.
     """
@@ -44,7 +44,7 @@ def _value(label: Any) -> Any:
         return label
     if _WHOLE.fullmatch(label):
         return int(label)
-    return float(label) if _DECIMAL.fullmatch(label) else _TRUTHS.get(label.lower(), label)
+    return float(label) if _DECIMAL.fullmatch(label) else _BOOLEANS.get(label.lower(), label)
 
 
 def quantities(outputs: torch.Tensor, mean: float, std: float) -> pd.DataFrame:

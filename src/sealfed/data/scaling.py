@@ -1,4 +1,4 @@
-"""Standardising each column or image channel, with the tails of a table's numbers softened."""
+"""Standardises each column or image channel, and soft-clips a table's extreme values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from sealfed.data.examples import Batch, Examples
 
 NEUTRAL = {"mean": torch.zeros(1), "std": torch.ones(1)}
 
-# Values within so many standard deviations are left as they are, and none ends beyond the limit.
+# Values within _KNEE standard deviations are unchanged. Larger ones approach _LIMIT.
 _KNEE, _LIMIT = 4.0, 10.0
 
 
 def for_table(means: Sequence[float], stds: Sequence[float], width: int) -> Tensors:
-    """Marks of categories and gaps stay 0 or 1: scaled, a rare one would be huge."""
+    """One-hot inputs and missing-value indicators stay 0 or 1: scaled, a rare one would be huge."""
     if not means:
         return {}
     found = {"mean": torch.zeros(width), "std": torch.ones(width)}
@@ -25,7 +25,7 @@ def for_table(means: Sequence[float], stds: Sequence[float], width: int) -> Tens
 
 
 def mean_and_std(totals: Floats) -> Floats:
-    """As two rows, from those of the count, the sum and the sum of squares."""
+    """A row of means and one of deviations, from rows of counts, sums and sums of squares."""
     mean, square = totals[1:] / totals[0].clip(min=1)
     variance = square - mean**2
     # In a constant column, all that is left of the variance is rounding.

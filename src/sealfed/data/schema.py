@@ -1,4 +1,4 @@
-"""What a model takes and gives. It is all that prediction needs, beside weights and scaling."""
+"""A model's inputs and outputs: all that prediction needs, besides weights and scaling."""
 
 import json
 from collections.abc import Mapping
@@ -26,11 +26,9 @@ class Feature:
     typical: Typical | None = None
 
     def __str__(self) -> str:
-        return (
-            f"{len(self.values)} categories"
-            if self.values
-            else self.kind + " with gaps" * self.gaps
-        )
+        if self.values:
+            return f"{len(self.values)} categories"
+        return f"{self.kind} with gaps" if self.gaps else self.kind
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,8 @@ class Schema:
     columns: list[Feature] = field(default_factory=list)
     unused: dict[str, str] = field(default_factory=dict)  # Columns, each with the reason.
     counts: list[int] | None = None  # Training rows of each label.
-    target: tuple[float, float] | None = None  # The mean and deviation of a quantity to predict.
-    typical: Typical | None = None  # Of that quantity.
+    target: tuple[float, float] | None = None  # The mean and deviation of a regression target.
+    typical: Typical | None = None  # Of that target.
     vocabulary: int | None = None
     reading: dict[str, Any] = field(default_factory=dict)  # From [data].
     language: dict[str, Any] | None = None  # From [model] and [eval].
@@ -65,7 +63,7 @@ class Schema:
     @staticmethod
     def parse(fields: Mapping[str, Any]) -> "Schema":
         schema = _PARSER.validate_python(fields)
-        # A card that names no kind is of one image column, or of numbers alone.
+        # An older model.json names no kind, and has one image column or only numeric ones.
         if schema.features and not schema.kind:
             if len(schema.shape) == 3:
                 return replace(schema, kind="image")

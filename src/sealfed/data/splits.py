@@ -18,7 +18,7 @@ _DIRICHLET_TRIES = 100
 
 
 def names_in(column: pd.Series) -> pd.Series:
-    """Each row's site, or NaN. A "North" beside a "north" is more likely a slip than two sites."""
+    """Each row's site, or NaN. A "North" beside a "north" is more likely a typo than two sites."""
     names = column.astype(str).str.strip().str.normalize("NFC")
     names = names.where(column.notna() & (names != ""))
     seen: dict[object, str] = {}
@@ -48,7 +48,7 @@ def file_names(table: pd.DataFrame) -> pd.Series:
 
 
 def by_name(names: pd.Series, most: int | None = None) -> dict[str, RowIndices]:
-    """The largest sites, or all."""
+    """Each site's rows, largest site first. With `most`, only that many sites."""
     codes, values = pd.factorize(names, sort=True)
     sites = sorted(zip(values, _groups(codes), strict=True), key=lambda site: _order(*site))
     return dict(sites[:most])
@@ -61,7 +61,10 @@ def at_random(
     seed: int,
     draws: Floats | None = None,
 ) -> dict[str, RowIndices]:
-    """A group's rows stay together. With `draws`, its site follows from its own draw."""
+    """An IID or Dirichlet split that keeps each group's rows together.
+
+    With `draws`, a group's site depends only on its own random number.
+    """
     count, random = (
         config.sites or _DEFAULT_SITES,
         np.random.default_rng(seeds.derive(seed, "split")),
@@ -70,13 +73,13 @@ def at_random(
     if count > len(strata):
         raise DataError(f"{len(strata)} rows cannot be split into {count} sites. Lower data.sites.")
     if config.split != "iid":
-        owners = _dirichlet(strata, count, config.alpha, random, draws)
+        assigned = _dirichlet(strata, count, config.alpha, random, draws)
     elif draws is None:
-        owners = random.permutation(len(strata)) % count
-    elif len(np.unique(owners := (draws * count).astype(np.intp))) < count:
+        assigned = random.permutation(len(strata)) % count
+    elif len(np.unique(assigned := (draws * count).astype(np.intp))) < count:
         raise DataError(f"The split leaves some of the {count} sites empty. Lower data.sites.")
     digits = len(str(count))
-    return {f"site-{n:0{digits}}": rows for n, rows in enumerate(_groups(owners[groups]), 1)}
+    return {f"site-{n:0{digits}}": rows for n, rows in enumerate(_groups(assigned[groups]), 1)}
 
 
 def hold_out(rows: RowIndices, share: float, seed: int) -> tuple[RowIndices, RowIndices]:
@@ -87,7 +90,7 @@ def hold_out(rows: RowIndices, share: float, seed: int) -> tuple[RowIndices, Row
 
 
 def draws(names: list[str], purpose: str, seed: int) -> Floats:
-    """From 0 to 1. A group's depends on its name alone, so it is the same at every site."""
+    """A uniform number in [0, 1) for each name. It is seeded by the name, so all sites agree."""
     return np.array([seeds.derive(seed, purpose, name) / 2**63 for name in names])
 
 
@@ -98,17 +101,17 @@ def _order(name: str, rows: RowIndices) -> tuple[int, float, str]:
 def _dirichlet(
     labels: RowIndices, count: int, alpha: float, random: np.random.Generator, draws: Floats | None
 ) -> RowIndices:
-    """Each class is dealt out in shares drawn from Dirichlet(alpha), until no site is empty."""
-    owners, classes = np.empty_like(labels), _groups(labels)
+    """Divide each class in shares sampled from Dirichlet(alpha). Retry until no site is empty."""
+    assigned, classes = np.empty_like(labels), _groups(labels)
     for _ in range(_DIRICHLET_TRIES):
         for rows in classes:
             shares = random.dirichlet([alpha] * count)
             if draws is None:
-                owners[rows] = random.choice(count, len(rows), p=shares)
+                assigned[rows] = random.choice(count, len(rows), p=shares)
             else:
-                owners[rows] = shares.cumsum()[:-1].searchsorted(draws[rows])
-        if len(np.unique(owners)) == count:
-            return owners
+                assigned[rows] = shares.cumsum()[:-1].searchsorted(draws[rows])
+        if len(np.unique(assigned)) == count:
+            return assigned
     raise DataError(
         f"A Dirichlet split with alpha = {alpha} leaves some of the {count} sites empty. "
         "Raise data.alpha, or lower data.sites."

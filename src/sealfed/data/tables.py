@@ -1,4 +1,4 @@
-"""A table's columns as inputs: how the sites agree to use each, and its encoding."""
+"""Tabular inputs: how the sites agree to use each column, and its encoding as a tensor."""
 
 import logging
 from collections import defaultdict
@@ -43,17 +43,19 @@ class TabularInputs:
         self._categorical = {*(config.categories or ()), *config.levels}
         self._named = {*self._categorical, *(config.features or ()), *config.ranges}
         self.disclosed: dict[str, set[str]] = defaultdict(set)
-        self._compared: set[str] = set()
+        self._checked_sites: set[str] = set()
 
     def agree(
         self, site: SiteRows, budget: Budget | None
     ) -> Summing[tuple[dict[str, Any], Tensors]]:
         """The fields of the schema that describe the inputs, and their scaling."""
-        self._compared.add(site.name)
+        self._checked_sites.add(site.name)
         # Sites may keep their columns in any order.
         names = sorted(self._columns, key=lambda name: (loosely(name), name))
-        least = self._config.min_category_rows if budget else None
-        found, sites = yield from survey.take([self._surveyed[n] for n in names], site.rows, least)
+        min_rows = self._config.min_category_rows if budget else None
+        found, sites = yield from survey.take(
+            [self._screened[n] for n in names], site.rows, min_rows
+        )
         surveys = dict(zip(names, found, strict=True))
         unused = {
             name: why for name in names if (why := self._exclusion_reason(name, surveys[name]))
@@ -62,12 +64,12 @@ class TabularInputs:
             name: self._feature(name, surveys[name]) for name in names if name not in unused
         }
 
-        worded = [name for name, feature in features.items() if feature.kind == "category"]
+        categorical = [name for name, feature in features.items() if feature.kind == "category"]
         numeric = [feature for feature in features.values() if feature.kind != "category"]
         part = budget
-        if budget and numeric and set(worded) - self._config.levels.keys():
+        if budget and numeric and set(categorical) - self._config.levels.keys():
             part = budget.take(0.4)
-        values, reasons = yield from self._categories(worded, site, sites, part)
+        values, reasons = yield from self._categories(categorical, site, sites, part)
         features |= {name: replace(features[name], values=values[name]) for name in values}
         unused |= reasons
         scales = yield from self._scales(numeric, site, sites, budget)
@@ -93,27 +95,27 @@ class TabularInputs:
         return fields, scaling.for_table(means, stds, width)
 
     def check(self, schema: Schema, sites: Mapping[str, tuple[RowIndices, RowIndices]]) -> None:
-        """Name wild cells, and compare with the schema each site that had no part in it."""
+        """Warn of outliers, and check each site that took no part in agreeing on the schema."""
         every_row = {name: np.concatenate(parts) for name, parts in sites.items()}
         for feature in schema.columns:
             if feature.typical and feature.kind == "number":
                 column = self._columns[feature.name]
-                for name in sorted(sites.keys() - self._compared):
+                for name in sorted(sites.keys() - self._checked_sites):
                     self._checks.unit(name, column, sites[name][0], feature.typical)
-                self._checks.wild_cells(every_row, column, feature.typical)
+                self._checks.outliers(every_row, column, feature.typical)
 
     def encoded(self, schema: Schema, *, warn: bool = False) -> Inputs:
-        """The numbers, a mark for each gap in them, and then one input for each category."""
-        plain = [feature for feature in schema.columns if not feature.values]
-        worded = [feature for feature in schema.columns if feature.values]
+        """Each row as its numbers, then missing-value indicators, then one-hot categories."""
+        numeric = [feature for feature in schema.columns if not feature.values]
+        categorical = [feature for feature in schema.columns if feature.values]
         size = len(next(iter(self._columns.values())).cells)
-        numbers = torch.empty(size, len(plain))
-        codes = torch.empty(size, len(worded), dtype=torch.int32)
-        for index, feature in enumerate(plain):
+        numbers = torch.empty(size, len(numeric))
+        codes = torch.empty(size, len(categorical), dtype=torch.int32)
+        for index, feature in enumerate(numeric):
             numbers[:, index] = torch.from_numpy(self._numbers(feature))
-        gaps = [index for index, feature in enumerate(plain) if feature.gaps]
-        start, [width] = len(plain) + len(gaps), schema.shape
-        for index, feature in enumerate(worded):
+        gaps = [index for index, feature in enumerate(numeric) if feature.gaps]
+        start, [width] = len(numeric) + len(gaps), schema.shape
+        for index, feature in enumerate(categorical):
             column = self._columns[feature.name]
             found = column.positions(feature.values)
             unseen = column.keys_at(np.flatnonzero(found < 0)) if warn else []
@@ -123,22 +125,22 @@ class TabularInputs:
                     feature.name,
                     listed(new, 3),
                 )
-            # Missing and unseen values mark a spare input, which is then cut off.
+            # Missing and unseen values set a spare last input, which is then dropped.
             codes[:, index] = torch.from_numpy(np.where(found < 0, width, start + found))
             start += len(feature.values)
-        if width == len(plain):
+        if width == len(numeric):
             return numbers.__getitem__
 
         def inputs(rows: torch.Tensor) -> torch.Tensor:
             own = numbers[rows]
-            marks = own.new_zeros(len(rows), width + 1 - len(plain) - len(gaps))
-            batch = torch.cat([own, own[:, gaps].isnan(), marks], 1)
+            one_hot = own.new_zeros(len(rows), width + 1 - len(numeric) - len(gaps))
+            batch = torch.cat([own, own[:, gaps].isnan(), one_hot], 1)
             return batch.scatter_(1, codes[rows].long(), 1)[:, :width]
 
         return inputs
 
     @cached_property
-    def _surveyed(self) -> dict[str, tuple[Column, personal_details.PersonalDataScreen, int]]:
+    def _screened(self) -> dict[str, tuple[Column, personal_details.PersonalDataScreen, int]]:
         return {
             name: (column, personal_details.PersonalDataScreen(column), position)
             for position, (name, column) in enumerate(self._columns.items())
@@ -156,12 +158,12 @@ class TabularInputs:
     def _feature(self, name: str, found: ColumnSurvey) -> Feature:
         if name in self._categorical:
             return Feature(name, "category")
-        gaps = bool(found.counts.gaps)
+        gaps = bool(found.counts.missing)
         if found.exclusion == personal_details.DATE:
-            return Feature(name, "date", gaps=found.counts.gaps > found.counts.words)
+            return Feature(name, "date", gaps=found.counts.missing > found.counts.words)
         if not found.is_numeric and name not in self._config.ranges:
             return Feature(name, "category")
-        return Feature(name, "boolean" if found.counts.truths else "number", gaps=gaps)
+        return Feature(name, "boolean" if found.counts.booleans else "number", gaps=gaps)
 
     def _numbers(self, feature: Feature) -> Floats:
         column = self._columns[feature.name]
@@ -171,12 +173,12 @@ class TabularInputs:
         self, names: Sequence[str], site: SiteRows, sites: int, budget: Budget | None
     ) -> Summing[tuple[dict[str, list[str]], dict[str, str]]]:
         """Each column's values, and the reason for each column that has none."""
-        levels, least = self._config.levels, self._config.min_category_rows
+        levels, min_rows = self._config.levels, self._config.min_category_rows
         values = {name: cells.sorted_keys(levels[name]) for name in names if name in levels}
         if not (columns := {name: self._columns[name] for name in names if name not in levels}):
             return values, {}
-        own = categories.candidates(columns, site, least, self._named, budget)
-        offers, unused = yield from categories.offers(own, least, self._named, sites)
+        own = categories.candidates(columns, site, min_rows, self._named, budget)
+        offers, unused = yield from categories.offers(own, min_rows, self._named, sites)
         if not offers:
             return values, unused
 

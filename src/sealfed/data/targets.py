@@ -1,4 +1,4 @@
-"""The column to predict: classes or a quantity, agreed on from the sites' training rows."""
+"""The column to predict: classes or a regression target, agreed on from the training rows."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from sealfed.data.cells import Column, RowIndices, RowMask
 from sealfed.data.schema import Schema, Typical
 
 MOST_CLASSES = 10_000
-_FEW = 20  # So few whole numbers are classes, whatever their values.
+_FEW = 20  # Up to this many distinct integers are classes, whatever their values.
 _REMEDY = 'set data.task = "classification"'
 _LIST = r"""^\[\s*(["'].*["']\s*,\s*["'].*["'])\s*\]$"""
 
@@ -30,37 +30,41 @@ _LIST = r"""^\[\s*(["'].*["']\s*,\s*["'].*["'])\s*\]$"""
 def merged(labels: pd.Series, config: DataConfig) -> pd.Series:
     """The labels under the names that data.labels gives them, and NaN where there is none."""
     column = Column.of(labels.to_frame(), str(labels.name), config)
-    _require_one_each(column)
+    _require_single_label(column)
     renamed = {
         key: name
         for name, values in (config.labels or {}).items()
         for key in cells.keys(pd.Series(values, dtype=object))
     }
-    gone = (column.codes < 0) | column.holds(cells.UNKNOWN if column.words.any() else cells.BLANKS)
+    is_missing = (column.codes < 0) | column.holds(
+        cells.UNKNOWN if column.words.any() else cells.BLANKS
+    )
     if renamed:
         names = list(map(renamed.get, column.keys, column.spellings))
         labels = pd.Series(np.array([*names, None], object)[column.codes], labels.index)
-        gone &= column.positions(list(renamed)) < 0
+        is_missing &= column.positions(list(renamed)) < 0
     return (
-        labels.astype(object).mask(gone).rename(column.name)
-        if gone.any()
+        labels.astype(object).mask(is_missing).rename(column.name)
+        if is_missing.any()
         else labels.rename(column.name)
     )
 
 
 class Targets:
+    """The label column, for all the sites in this process."""
+
     def __init__(self, labels: pd.Series, config: DataConfig) -> None:
         self._column, self._config, self._checks = Column(labels), config, SiteChecks(config)
         self.name = self._column.name
         self.disclosed: set[str] = set()
-        self._compared: set[str] = set()
+        self._checked_sites: set[str] = set()
         self._positions: dict[
             tuple[str, ...], RowIndices
         ] = {}  # All simulated sites ask for the same.
 
     @property
     def strata(self) -> RowIndices:
-        """For an uneven split: the classes, or ten bands of a quantity."""
+        """For a Dirichlet split: each row's class, or its decile of a regression target."""
         column = self._column
         if not np.isnan(column.numbers).any() and len(column.keys) > _FEW * 5:
             bands = np.quantile(column.numbers, np.arange(1, 10) / 10)
@@ -71,13 +75,13 @@ class Targets:
         self, site: SiteRows, budget: Budget | None, *, tabular: bool
     ) -> Summing[dict[str, Any]]:
         """The fields of the schema that describe the label."""
-        is_quantity, sites = yield from self._is_quantity(site.rows, bool(budget), tabular)
-        if not is_quantity:
+        is_regression, sites = yield from self._is_regression(site.rows, bool(budget), tabular)
+        if not is_regression:
             part = budget and budget.take(0.1 if tabular else 0.5)
             return (yield from self.classes_of(site, part))
 
         def check(index: int, typical: Typical | None) -> None:
-            self._compared.add(site.name)
+            self._checked_sites.add(site.name)
             self._checks.unit(site.name, self._column, site.rows, typical)
 
         values = self._column.as_numbers(_REMEDY)
@@ -90,6 +94,7 @@ class Targets:
         return {"label": self.name, "classes": 1, "target": target, "typical": scale.typical}
 
     def classes_of(self, site: SiteRows, budget: Budget | None) -> Summing[dict[str, Any]]:
+        """The schema's fields for classification: the labels, and each one's count of rows."""
         if self._config.classes:
             keys = cells.keys(pd.Series(self._config.classes, dtype=object))
             spellings = dict(zip(keys, self._config.classes, strict=True))
@@ -103,7 +108,7 @@ class Targets:
         else:
             counts = np.rint((yield from secure_sums.total(own))).astype(int).tolist()
         if not self._config.classes:
-            # A label's only holder may have left since, as one does whose labels differ.
+            # The only site with some label may have left since, as one does if its labels differ.
             held = np.array(counts)
             if budget:
                 held = yield from secure_sums.total(own >= self._config.min_category_rows)
@@ -113,9 +118,9 @@ class Targets:
         return {"label": self.name, "classes": len(labels), "labels": labels, "counts": counts}
 
     def check(self, schema: Schema, sites: Mapping[str, tuple[RowIndices, RowIndices]]) -> None:
-        """Name wild cells, and compare with the schema each site that had no part in it."""
+        """Warn of outliers, and check each site that took no part in agreeing on the schema."""
         column, labels = self._column, schema.labels or []
-        for name in sorted(sites.keys() - self._compared):
+        for name in sorted(sites.keys() - self._checked_sites):
             train, _ = sites[name]
             self._checks.unit(name, column, train, schema.typical)
             if labels and (unknown := np.count_nonzero(self.classes(labels)[train] < 0)):
@@ -123,7 +128,7 @@ class Targets:
                 self._checks.unknown_labels(name, column, train, int(unknown), known)
         if schema.typical:
             every_row = {name: np.concatenate(parts) for name, parts in sites.items()}
-            self._checks.wild_cells(every_row, column, schema.typical)
+            self._checks.outliers(every_row, column, schema.typical)
 
     def encoded(self, schema: Schema) -> tuple[torch.Tensor, RowMask]:
         """Each row's target, and whether it has one that the model can give."""
@@ -135,15 +140,16 @@ class Targets:
         return torch.from_numpy(classes), classes >= 0
 
     def classes(self, labels: list[Any]) -> RowIndices:
+        """Each row's index among the labels, or -1."""
         known = tuple(map(str, labels))
         if known not in self._positions:
             self._positions[known] = self._column.positions(list(cells.keys(pd.Series(known))))
         return self._positions[known]
 
-    def _is_quantity(
+    def _is_regression(
         self, rows: RowIndices, private: bool, tabular: bool
     ) -> Summing[tuple[bool, int]]:
-        """Also returns the number of sites."""
+        """Whether the task is regression, and the number of sites."""
         column, config = self._column, self._config
         numbers = column.numbers[rows]
         numbers = numbers[~np.isnan(numbers)]
@@ -151,27 +157,31 @@ class Targets:
             column.as_numbers("remove the row")
         own = np.array([len(rows) - len(numbers), len(numbers), np.count_nonzero(numbers % 1)])
         distinct = np.unique(numbers[: 5 * MOST_CLASSES])
-        marks = secure_sums.sketch(map(repr, distinct.tolist()))
+        own_sketch = secure_sums.sketch(map(repr, distinct.tolist()))
         if private:
             # Under differential privacy, each site judges by its own rows and says yes or no.
-            own, marks = own >= config.min_category_rows, np.zeros(0)
-            own[2] |= tabular and len(distinct) > _FEW and _is_beyond(numbers, len(distinct))
+            own, own_sketch = own >= config.min_category_rows, np.zeros(0)
+            own[2] |= (
+                tabular and len(distinct) > _FEW and _exceeds_class_range(numbers, len(distinct))
+            )
         words, count, fractions, mapped, sites, *sketch = yield from secure_sums.total(
-            [*own, bool(config.labels), 1, *marks]
+            [*own, bool(config.labels), 1, *own_sketch]
         )
         if config.task or config.classes or mapped > 0.5 or count < 10 * words:
             return config.task == "regression", round(sites)
         column.as_numbers(_REMEDY)
         if fractions > 0.5 or private or not tabular:
             return fractions > 0.5, round(sites)
-        if (kinds := secure_sums.distinct(np.array(sketch))) <= _FEW:
+        if (distinct_count := secure_sums.distinct(np.array(sketch))) <= _FEW:
             return False, round(sites)
-        return bool((yield from secure_sums.total(_is_beyond(numbers, kinds)))), round(sites)
+        return bool(
+            (yield from secure_sums.total(_exceeds_class_range(numbers, distinct_count)))
+        ), round(sites)
 
     def _labels(self, site: SiteRows, private: bool) -> Summing[list[Any]]:
         """Each label in its most common spelling."""
         column, own = self._column, self._own_labels(site, private)
-        self._compared.add(site.name)
+        self._checked_sites.add(site.name)
         self.disclosed.update(map(str, own.values()))
         # Every site sends None, so its count is the number of sites.
         found = yield from secure_sums.union([*own.values(), None])
@@ -202,9 +212,9 @@ class Targets:
     def _own_labels(self, site: SiteRows, private: bool) -> dict[str, Any]:
         """By key, the spellings that this site will send."""
         column, own = self._column, dict[str, Any]()
-        least = self._config.min_category_rows if private else 1
+        min_rows = self._config.min_category_rows if private else 1
         for code, count in Counter(column.codes[site.rows].tolist()).most_common():
-            if count >= least:
+            if count >= min_rows:
                 own.setdefault(column.keys[code], column.spellings[code])
         _require_classes(column.name, max(2, len(own)))
         if not self._config.task and column.words[site.rows].any():
@@ -218,7 +228,10 @@ class Targets:
         return own
 
     def _require_common(self, site: SiteRows, labels: list[Any]) -> None:
-        """A lone row is left out. So no row can decide which labels a finished model has."""
+        """Stop if several rows hold a label that is too rare to publish.
+
+        A single such row is dropped instead, so that no one row decides a model's labels.
+        """
         codes, keys = self._column.merged
         found, counts = np.unique(
             codes[site.rows[self.classes(labels)[site.rows] < 0]], return_counts=True
@@ -231,8 +244,8 @@ class Targets:
             )
 
 
-def _require_one_each(column: Column) -> None:
-    if column.is_plain:
+def _require_single_label(column: Column) -> None:
+    if column.all_numeric:
         return
     several = column.matches(_LIST)
     if column.cells.dtype == object:
@@ -246,9 +259,11 @@ def _require_one_each(column: Column) -> None:
         )
 
 
-def _is_beyond(numbers: np.ndarray, kinds: float) -> bool:
-    """Classes are numbered from 0 or 1 with few gaps. Ages and prices are not."""
-    return bool(((numbers < 0) | (numbers > 1.25 * kinds) | (kinds == np.inf)).any())
+def _exceeds_class_range(numbers: np.ndarray, distinct_count: float) -> bool:
+    """Whether integers are too spread out to be classes, which count from 0 or 1 with few gaps."""
+    return bool(
+        ((numbers < 0) | (numbers > 1.25 * distinct_count) | (distinct_count == np.inf)).any()
+    )
 
 
 def _order(key: str) -> tuple[float, str]:

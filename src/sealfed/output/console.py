@@ -1,4 +1,4 @@
-"""What the terminal shows."""
+"""The progress bar and the tables that commands print."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from sealfed.output import summary_text
 
 @contextmanager
 def progress(rounds: int, console: Console) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Show a progress bar. Yields the callback to call with each round's record."""
     columns = TextColumn("Round"), MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
     options: dict[str, Any] = {"transient": True, "disable": not console.is_terminal}
     with Progress(
@@ -32,6 +33,7 @@ def brief_scores(line: Mapping[str, Any]) -> str:
 
 
 def listing(rows: Iterable[tuple[str, str]]) -> Table:
+    """Two columns of names and values, with no header."""
     table = Table(show_header=False, box=None, pad_edge=False)
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -41,6 +43,7 @@ def listing(rows: Iterable[tuple[str, str]]) -> Table:
 
 
 def grid(rows: Sequence[Mapping[str, str]]) -> Table:
+    """A table whose header is the rows' keys."""
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(rows[0]):
         table.add_column(title, justify="right" if index else "left", overflow="fold")

@@ -9,12 +9,12 @@ def to_csv(table: pd.DataFrame) -> str:
     """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
     safe = table.copy()
     for name in table.select_dtypes(exclude=["number", "bool"]):
-        safe[name] = _inert(table[name].astype(str))
-    header = _inert(table.columns.to_series()).tolist()
+        safe[name] = _escaped(table[name].astype(str))
+    header = _escaped(table.columns.to_series()).tolist()
     return str(safe.to_csv(index=False, header=header, lineterminator="\n"))
 
 
-def _inert(text: pd.Series) -> pd.Series:
+def _escaped(text: pd.Series) -> pd.Series:
     risky = text.str.match(_FORMULA) & ~text.str.fullmatch(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
     # A lone carriage return is not quoted, and would start a new row.
     return text.mask(risky, "'" + text).str.replace(r"\r\n?", "\n", regex=True)

@@ -1,4 +1,4 @@
-"""Everything that the command prints goes through here, so that users' text stays text."""
+"""All terminal output passes through here, so that control codes in user data are escaped."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 
 def visible(text: str) -> str:
-    r"""With each character that a terminal would obey spelt out, as in \x1b."""
+    r"""Escape each character that a terminal would interpret, as in \x1b."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -59,8 +59,8 @@ def show_traceback(kind: object, error: BaseException, trace: object) -> None:
 
 
 def write_data(text: str) -> None:
-    """To standard output, in UTF-8: all of it, or else an OSError."""
-    # A file keeps its text, but for the escape character: a pipe often ends at a terminal too.
+    """Write all of the text to standard output in UTF-8, or raise an OSError."""
+    # Redirected output is unchanged except for ESC, since a pipe often ends at a terminal too.
     text = visible(text) if sys.stdout.isatty() else text.replace("\x1b", visible("\x1b"))
     rest = memoryview(text.encode(errors="backslashreplace"))
     try:

@@ -25,7 +25,10 @@ class Budget:
         return part
 
     def noisy(self, values: ArrayLike, sensitivity: float) -> Floats:
-        """Spends it all. `sensitivity` bounds the L2 norm of what one row adds to the values."""
+        """Add noise, which spends this whole budget.
+
+        `sensitivity` bounds the L2 norm of what one row adds to the values.
+        """
         exact = np.asarray(values, np.float64)
         noise = self.normal(exact.size).reshape(exact.shape)
         return exact + self.multiplier * sensitivity * noise

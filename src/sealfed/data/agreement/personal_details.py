@@ -1,4 +1,4 @@
-"""Columns that show who a person is, by their names or their values. They stay at their sites."""
+"""Detects columns that identify a person, by name or by value. They never leave their sites."""
 
 import re
 from typing import NamedTuple
@@ -30,6 +30,7 @@ _KINDS_OF_DETAIL = (
 _NAME_OF_DETAILS = re.compile(rf"(^| )({'|'.join(_KINDS_OF_DETAIL)})( ?\d)?$|^names?$")
 _NAME_OF_RECORD = re.compile(
     f"(^| )(mrn|({_PERSON}|record|sample|case|account|card|chart)( code)? ?{_NUMBER})$"
+    "|(^| )(pat|pt|u?subj) ?id$"
 )
 _NAME_OF_ID = re.compile("(^| )(id|uuid|guid)s?$|^id |^row ?names?$")
 _NAME_OF_SERIAL = re.compile(f"(^| )({_NUMBER}|index|row|key|record|unnamed 0)$|^{_PERSON}$")
@@ -52,86 +53,90 @@ _DAYS_OF_A_STUDY = 4000
 
 
 class Exclusion(NamedTuple):
-    """A site's reason to keep a column local. One that is not `sure` needs the others to agree."""
+    """A site's reason to keep a column local. Unless it is `certain`, most sites must agree."""
 
     reason: str
-    sure: bool
+    certain: bool
 
 
 class PersonalDataScreen:
-    """Judges one column, for each of the sites that hold its rows."""
+    """Checks one column, separately for each site that holds some of its rows."""
 
     def __init__(self, column: Column) -> None:
         self._column = column
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name)
         self._name = name = " ".join(re.findall(r"[^\W_]+|#", spaced.lower()))
-        telling = _NAME_OF_DETAILS, _NAME_OF_RECORD, _NAME_OF_ID, _NAME_OF_SERIAL, _NAME_OF_DATE
+        patterns = _NAME_OF_DETAILS, _NAME_OF_RECORD, _NAME_OF_ID, _NAME_OF_SERIAL, _NAME_OF_DATE
         self._is_harmless = not (
-            any(pattern.search(name) for pattern in telling)
+            any(pattern.search(name) for pattern in patterns)
             or column.words.any()
             or (column.numbers > _FIRST_DAY).any()
         )
 
-    def exclusion(self, rows: RowIndices, least: int = 1) -> Exclusion | None:
-        """It takes `least` rows with a value to make one."""
+    def exclusion(self, rows: RowIndices, min_rows: int = 1) -> Exclusion | None:
+        """The reason, if any, to exclude the column. It takes at least `min_rows` filled rows."""
         if self._is_harmless:
             return None
         column = self._column
         rows = rows[~np.isnan(column.numbers[rows]) | column.words[rows]]
         rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS]
-        worded, numbers = rows[column.words[rows]], column.numbers[rows]
+        text_rows, numbers = rows[column.words[rows]], column.numbers[rows]
         numbers = numbers[np.isfinite(numbers)]
         # Nobody is identified by a yes or a no, as in a column that says whether one has a phone.
-        if len(rows) < least or (not len(worded) and np.isin(numbers, [0, 1]).all()):
+        if len(rows) < min_rows or (not len(text_rows) and np.isin(numbers, [0, 1]).all()):
             return None
-        if _NAME_OF_DETAILS.search(self._name) and (len(worded) or _are_whole(numbers)):
+        if _NAME_OF_DETAILS.search(self._name) and (len(text_rows) or _are_whole(numbers)):
             return Exclusion(DETAILS, True)
         if _NAME_OF_RECORD.search(self._name) and _are_whole(numbers):
             return Exclusion(IDENTIFIER, True)
-        return self._to_words(rows, worded, least) or self._to_numbers(numbers)
+        return self._check_text(rows, text_rows, min_rows) or self._check_numbers(numbers)
 
-    def _to_words(self, rows: RowIndices, worded: RowIndices, least: int) -> Exclusion | None:
+    def _check_text(
+        self, rows: RowIndices, text_rows: RowIndices, min_rows: int
+    ) -> Exclusion | None:
         column = self._column
-        if not len(worded):
+        if not len(text_rows):
             return None
-        if 2 * np.count_nonzero(column.matches(_DATE)[worded]) > len(rows):
+        if 2 * np.count_nonzero(column.matches(_DATE)[text_rows]) > len(rows):
             return Exclusion(DATE, True)
-        if np.count_nonzero(column.matches(_CONTACT.pattern)[worded]) >= max(least, len(rows) / 4):
+        if np.count_nonzero(column.matches(_CONTACT.pattern)[text_rows]) >= max(
+            min_rows, len(rows) / 4
+        ):
             return Exclusion(DETAILS, True)
         # A few such values are categories, as "4 wheel drive" is.
-        alike = worded[column.matches(_ADDRESS_OR_NAME)[worded]]
-        if 4 * len(alike) > len(rows) and len(np.unique(column.codes[alike])) > _FEW / 2:
+        matching = text_rows[column.matches(_ADDRESS_OR_NAME)[text_rows]]
+        if 4 * len(matching) > len(rows) and len(np.unique(column.codes[matching])) > _FEW / 2:
             return Exclusion(DETAILS, True)
-        if _NAME_OF_ID.search(self._name) and len(np.unique(column.codes[worded])) > _FEW:
+        if _NAME_OF_ID.search(self._name) and len(np.unique(column.codes[text_rows])) > _FEW:
             return Exclusion(IDENTIFIER, True)
         return None
 
-    def _to_numbers(self, numbers: Floats) -> Exclusion | None:
+    def _check_numbers(self, numbers: Floats) -> Exclusion | None:
         if not len(numbers):
             return None
         if _NAME_OF_DATE.search(self._name) and np.median(numbers) > _FIRST_DAY / 4:
             return Exclusion(DATE, True)
         if not _are_whole(numbers):
             return None
-        kinds, least, most = len(np.unique(numbers)), numbers.min(), numbers.max()
+        distinct, low, high = len(np.unique(numbers)), numbers.min(), numbers.max()
         # A few small numbers are codes, as of a kind of admission.
-        if _NAME_OF_ID.search(self._name) and (kinds > _FEW or most > 100):
+        if _NAME_OF_ID.search(self._name) and (distinct > _FEW or high > 100):
             return Exclusion(IDENTIFIER, True)
-        if _NAME_OF_SERIAL.search(self._name) and kinds > max(2 * _FEW, 0.8 * len(numbers)):
+        if _NAME_OF_SERIAL.search(self._name) and distinct > max(2 * _FEW, 0.8 * len(numbers)):
             return Exclusion(IDENTIFIER, True)
         is_round = not (numbers % 10).any()  # As prices and salaries are.
-        is_period = _FIRST_DAY < least <= most < min(_LAST_DAY, least + _DAYS_OF_A_STUDY)
+        is_period = _FIRST_DAY < low <= high < min(_LAST_DAY, low + _DAYS_OF_A_STUDY)
         if (is_period and not is_round) or _are_yyyymmdd(numbers):
             return Exclusion(DATE, False)
         # Phone and record numbers are long, and all about as long.
-        digits = len(f"{least:.0f}")
-        if least >= 1e7 and not is_round and most < 10.0 ** (digits + (digits >= 9) * 2):
+        digits = len(f"{low:.0f}")
+        if low >= 1e7 and not is_round and high < 10.0 ** (digits + 2 if digits >= 9 else digits):
             return Exclusion(IDENTIFIER, False)
         return None
 
 
 def without_contacts(values: list[str]) -> list[str]:
-    """Less any e-mail address or phone number, such as a stray one among remarks."""
+    """Drop any value with an e-mail address or phone number, such as a stray one among remarks."""
     return [value for value in values if not _CONTACT.search(value)]
 
 

@@ -22,22 +22,27 @@ _EDGES = 2.0 ** (np.arange(-32, 81) / 2)
 _SIGNED_EDGES = np.concatenate([-_EDGES[::-1], [0], _EDGES])
 _MEANS_OVER_STDS = np.array([0, 0.5, 1, 1.5, 2.3, 3.5, 5, 8])  # And their negatives.
 _USUAL_SIZE = 4.0  # Where noise hides a column's magnitude, those nearer to this one win.
-_CLEAR = 0.01  # With less noise than this share of the rows, half the budget refines the result.
+_LOW_NOISE = (
+    0.01  # With less noise than this share of the rows, half the budget refines the result.
+)
 _PASSES = 3
 
 
 def counts(own: RowIndices, budget: Budget) -> Summing[list[int]]:
-    """Of a histogram. None is put below its noise, so that a weight of 1/count stays bounded."""
+    """The noisy sum of the sites' histograms.
+
+    No count is put below the noise's standard deviation, so a weight of 1/count stays bounded.
+    """
     *found, variance = yield from secure_sums.total([*budget.noisy(own, 1), budget.multiplier**2])
     return [round(max(count, math.sqrt(variance), 1)) for count in found]
 
 
-def common(columns: Sequence[Mapping[str, int]], least: int, budget: Budget) -> list[list[str]]:
+def common(columns: Sequence[Mapping[str, int]], min_rows: int, budget: Budget) -> list[list[str]]:
     """In each column, the values whose noisy counts are too large to be those of a rare one."""
     sensitivity = math.sqrt(len(columns))
     margin = -NormalDist().inv_cdf(budget.delta / len(columns)) * budget.multiplier * sensitivity
     found = iter(budget.noisy([n for column in columns for n in column.values()], sensitivity))
-    return [[value for value in column if next(found) > least + margin] for column in columns]
+    return [[value for value in column if next(found) > min_rows + margin] for column in columns]
 
 
 def typical(
@@ -51,18 +56,20 @@ def typical(
     variance, total = yield from secure_sums.total(
         [(budget.multiplier * sensitivity) ** 2, len(rows)]
     )
-    share = 0.5 if math.sqrt(variance) < _CLEAR * total else 1.0
+    share = 0.5 if math.sqrt(variance) < _LOW_NOISE * total else 1.0
     own = budget.take(share).noisy([_histogram(column[rows]) for column in columns], sensitivity)
     found, noise = (yield from secure_sums.total(own)) / total, math.sqrt(variance / share) / total
 
-    zeros, gaps = np.where(found[:, -2:] > 1.5 * noise, found[:, -2:], 0).clip(max=0.95).T
-    rest = np.maximum(1 - zeros - gaps, 0.05)
-    mean, square, size, sure = _fit(found[:, :-2], rest, noise)
+    zeros, missing = np.where(found[:, -2:] > 1.5 * noise, found[:, -2:], 0).clip(max=0.95).T
+    rest = np.maximum(1 - zeros - missing, 0.05)
+    mean, square, size, certain = _fit(found[:, :-2], rest, noise)
     mean, square = (moment * rest / (rest + zeros) for moment in (mean, square))
     # Noise can hide a few zeros, or the few values among them, which would then be magnified.
     variance = np.maximum(square - mean**2, min(0.25, noise) * size**2)
+    # At either end of the histogram, the true magnitude may lie anywhere beyond it.
+    certain = certain.astype(bool) & (size > 4 * _EDGES[0]) & (size < _EDGES[-1] / 4)
     usual = [
-        Typical(each) if known else None for each, known in zip(size.tolist(), sure, strict=True)
+        Typical(each) if known else None for each, known in zip(size.tolist(), certain, strict=True)
     ]
     return usual, np.stack([mean, np.sqrt(variance), total * (rest + zeros)])
 
@@ -74,8 +81,8 @@ def mean_and_std(
     mean, std, filled = start
     # In each column, a row adds some u in [-1, 1] to one sum and u² to another.
     sensitivity = math.sqrt(2 * len(columns))
-    for left in range(_PASSES if math.isfinite(budget.multiplier) else 0, 0, -1):
-        radius, own, part = 3 * std, np.zeros((2, len(columns))), budget.take(1 / left)
+    for remaining in range(_PASSES if math.isfinite(budget.multiplier) else 0, 0, -1):
+        radius, own, part = 3 * std, np.zeros((2, len(columns))), budget.take(1 / remaining)
         for index, column in enumerate(columns):
             inside = ((column[rows] - mean[index]) / radius[index]).clip(-1, 1)
             own[:, index] = np.nansum(inside), np.nansum(inside**2)
@@ -91,7 +98,7 @@ def mean_and_std(
 
 
 def _histogram(values: Floats) -> Floats:
-    """Each row is in one bin. The last two are for zeros and gaps."""
+    """Each row is in one bin. The last two are for zeros and missing values."""
     usual = values[(values != 0) & ~np.isnan(values)]
     bins = np.bincount(_SIGNED_EDGES.searchsorted(usual), minlength=len(_SIGNED_EDGES) + 1)
     return np.append(bins, [np.count_nonzero(values == 0), np.count_nonzero(np.isnan(values))])
@@ -104,12 +111,12 @@ def _fit(histograms: Floats, masses: Floats, noise: float) -> tuple[Floats, ...]
     masses = masses[:, None]
     fits = (masses * (histograms @ shapes.T) - masses**2 * (shapes**2).sum(1) / 2) / noise**2
     likelihoods = np.exp(fits - fits.max(1, keepdims=True))
-    vague = _normalised(np.exp(-np.abs(np.log2(sizes / _USUAL_SIZE)) / 4))
-    posterior = _normalised(likelihoods * vague)
+    prior = _normalised(np.exp(-np.abs(np.log2(sizes / _USUAL_SIZE)) / 4))
+    posterior = _normalised(likelihoods * prior)
     # A table's columns are often alike, so each also learns from what the others seem to be.
     for _ in range(10 if len(histograms) > 1 else 0):
         others = (posterior.sum(0) - posterior).clip(min=0) / (len(histograms) - 1)
-        posterior = _normalised(likelihoods * (0.3 * vague + 0.7 * others))
+        posterior = _normalised(likelihoods * (0.3 * prior + 0.7 * others))
     order = np.argsort(sizes)
     size = sizes[order][(posterior[:, order].cumsum(1) < 0.5).sum(1)]
     near = posterior * (np.abs(np.log2(sizes / size[:, None])) < 1.6)

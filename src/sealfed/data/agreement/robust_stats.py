@@ -1,4 +1,4 @@
-"""The centre and scale of numeric columns over all sites, which a few wild cells cannot move.
+"""The centre and scale of numeric columns over all sites, robust to a few outliers.
 
 Quantiles come from summed histograms on a fixed grid. The mean and the standard deviation are
 then those of the values that lie within a wide fence around the quartiles.
@@ -16,7 +16,7 @@ from sealfed.data.cells import RowIndices
 from sealfed.data.schema import Typical
 
 _SAMPLED_ROWS = 10_000
-_POINTS = 20  # A site's values are summarised by so many of its quantiles, and never its extremes.
+_POINTS = 20  # A site's values are summarised by at most this many evenly spaced quantiles.
 _FENCE = 10  # Interquartile ranges.
 _IQR_OF_A_NORMAL = 1.349
 _COMMON_ZEROS = 0.1
@@ -30,7 +30,7 @@ _RESOLUTION = 0.0055  # One step, as a share of a value.
 
 
 def sample(column: Floats, rows: RowIndices) -> Floats:
-    """A site's sorted values, less zeros, which often mean "none" and have no unit."""
+    """A sorted sample of a site's values, without zeros, which often mean "none" in any unit."""
     values = column[rows[:: 1 + len(rows) // _SAMPLED_ROWS]]
     return np.sort(values[(values != 0) & ~np.isnan(values)])
 
@@ -61,17 +61,18 @@ def typical(
     # Codes such as 1 and 2 can have equal quartiles.
     width = np.where(high > low, high - low + _RESOLUTION * (abs(low) + abs(high)), abs(low))
     fences = np.stack([low - _FENCE * width, high + _FENCE * width], 1)
-    mine = np.array([own.sum() for own in sizes])
-    is_close = (mine <= _CLOSE * size) & (size <= _CLOSE * mine)
-    alike = 2 * (yield from secure_sums.counts(is_close, sites)) > sites
+    own_sizes = np.array([own.sum() for own in sizes])
+    is_close = (own_sizes <= _CLOSE * size) & (size <= _CLOSE * own_sizes)
+    agreed = 2 * (yield from secure_sums.counts(is_close, sites)) > sites
+    # At either end of the grid, the true magnitude may lie anywhere beyond it.
     return [
-        Typical(*each) if each[0] else None
-        for each in zip(size.tolist(), spread.tolist(), alike.tolist(), strict=True)
+        Typical(*each) if 2.0 ** (1 - _OCTAVES) < each[0] < 2.0 ** (_OCTAVES - 1) else None
+        for each in zip(size.tolist(), spread.tolist(), agreed.tolist(), strict=True)
     ], fences
 
 
 def mean_and_std(columns: Sequence[Floats], rows: RowIndices, fences: Floats) -> Summing[Floats]:
-    """As two rows. Zeros count if they are within the fence, or common."""
+    """A row of means and one of deviations. Zeros count if they are within the fence, or common."""
     own = np.zeros((4, len(columns)))
     for index, (column, (low, high)) in enumerate(zip(columns, fences, strict=True)):
         values = column[rows]
@@ -87,14 +88,14 @@ def mean_and_std(columns: Sequence[Floats], rows: RowIndices, fences: Floats) ->
 def _quantiles(queries: Sequence[tuple[Floats, float]], sites: int) -> Summing[Floats]:
     """For each (own values, share), that quantile of all sites' values. 0 if there are none."""
     owners = np.repeat(np.arange(len(queries)), [len(own) for own, _ in queries])
-    places = _on_grid(np.concatenate([[], *(own for own, _ in queries)]))
+    indices = _on_grid(np.concatenate([[], *(own for own, _ in queries)]))
     found, each = np.zeros(len(queries), int), np.arange(len(queries))
-    for left in reversed(range(_PASSES)):
-        prefixes, digits = np.divmod(places // _BINS**left, _BINS)
+    for remaining in reversed(range(_PASSES)):
+        prefixes, digits = np.divmod(indices // _BINS**remaining, _BINS)
         cells = (owners * _BINS + digits)[prefixes == found[owners]]
         own = np.bincount(cells, minlength=len(queries) * _BINS).reshape(-1, _BINS)
         counts = yield from secure_sums.counts(own, _POINTS * sites)
-        if left == _PASSES - 1:
+        if remaining == _PASSES - 1:
             totals = counts.sum(1)
             ranks = np.ceil(totals * np.array([share for _, share in queries]))
         below = counts.cumsum(1) - counts
@@ -108,10 +109,10 @@ def _on_grid(values: Floats) -> RowIndices:
     return np.asarray(_ZERO + np.sign(values) * steps, int)
 
 
-def _off_grid(places: RowIndices) -> Floats:
-    magnitudes = np.exp2(np.abs(places - _ZERO) / _STEPS - _OCTAVES)
+def _off_grid(indices: RowIndices) -> Floats:
+    magnitudes = np.exp2(np.abs(indices - _ZERO) / _STEPS - _OCTAVES)
     # Platforms differ in the last bit of a power, and all sites must get the same numbers.
-    return np.asarray(np.sign(places - _ZERO) * magnitudes.astype(np.float32), np.float64)
+    return np.asarray(np.sign(indices - _ZERO) * magnitudes.astype(np.float32), np.float64)
 
 
 def _at(ordered: Floats, shares: float | Floats) -> Floats:

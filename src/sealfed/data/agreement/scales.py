@@ -33,7 +33,10 @@ def scales(
     budget: Budget | None,
     check: Callable[[int, Typical | None], None],
 ) -> Summing[list[Scale]]:
-    """`check` comes before the means, so a site that it stops leaves no trace in them."""
+    """Each column's scale over all sites.
+
+    `check` runs before the means are summed, so a site that it stops does not affect them.
+    """
     if not columns:
         return []
     if budget:

@@ -1,4 +1,7 @@
-"""What sites can find out together by hidden sums alone. No site learns which other holds what."""
+"""Sums, counts and set unions by secure aggregation. No site learns which other holds what.
+
+Each is a generator that yields sum requests and is sent their results: call it with `yield from`.
+"""
 
 import json
 import math
@@ -19,8 +22,8 @@ Summing = Generator[SumRequest, tuple[Any, int], T]
 
 _BUCKETS = 256
 _WIDTHS = 2 ** np.arange(12)  # Of an item, in words of four bytes.
-_FREE_NUMBERS = 540  # So many fit in the one ciphertext that any sum costs.
-_MOST_NUMBERS = 2**22
+_FREE_NUMBERS = 540  # This many fit in the one ciphertext that any sum costs.
+_MAX_NUMBERS = 2**22
 _EXACT_BITS = 48  # Of a float64's 53, after a plaintext server has divided and a site multiplied.
 
 
@@ -34,7 +37,7 @@ def total(numbers: ArrayLike) -> Summing[Floats]:
 
 
 def counts(own: NDArray[Any], most: int) -> Summing[NDArray[np.int64]]:
-    """As `total`, for whole numbers whose totals are from 0 to `most`. Several share a number."""
+    """As `total`, for integers whose totals are from 0 to `most`. Several are packed per float."""
     bits = most.bit_length()
     shifts = bits * np.arange(max(1, _EXACT_BITS // bits))
     flat = np.pad(own.reshape(-1).astype(np.int64), (0, -own.size % len(shifts)))
@@ -44,7 +47,7 @@ def counts(own: NDArray[Any], most: int) -> Summing[NDArray[np.int64]]:
 
 
 def sketch(values: Iterable[str]) -> Floats:
-    """For `distinct`, which counts values without showing any. These must not repeat."""
+    """A linear-counting sketch of distinct values, for `distinct`. The values must not repeat."""
     marks = np.zeros(_BUCKETS)
     marks[[xxhash.xxh3_64_intdigest(v.encode()) % _BUCKETS for v in islice(values, 4096)]] = 1
     return marks
@@ -71,21 +74,21 @@ def union(items: Collection[Any]) -> Summing[list[tuple[Any, int]]]:
     rows, found = round(4 * size / sites), dict[bytes, int]()
     for seed in count():
         rows = max(rows, _FREE_NUMBERS // (2 + width), 1)
-        if rows * (2 + width) > _MOST_NUMBERS:
+        if rows * (2 + width) > _MAX_NUMBERS:
             raise DataError("The sites have too many different labels and categories to agree on.")
         table = np.zeros((rows, 2 + width))
         for item in pending - found.keys():
-            check, row = divmod(xxhash.xxh3_64_intdigest(item, seed), 2**32)
-            table[row % rows] += [1, check, *np.frombuffer(item.ljust(4 * width), "<u4")]
+            checksum, row = divmod(xxhash.xxh3_64_intdigest(item, seed), 2**32)
+            table[row % rows] += [1, checksum, *np.frombuffer(item.ljust(4 * width), "<u4")]
         table = np.rint((yield from total(table)))
-        clashes = 0
-        for holders, check, *words in table[table[:, 0] > 0]:
+        collisions = 0
+        for holders, checksum, *words in table[table[:, 0] > 0]:
             item = (np.array(words) / holders).astype("<u4").tobytes().rstrip()
-            if xxhash.xxh3_64_intdigest(item, seed) >> 32 == check / holders:
+            if xxhash.xxh3_64_intdigest(item, seed) >> 32 == checksum / holders:
                 found[item] = int(holders)
             else:
-                clashes += 1
-        if not clashes:
+                collisions += 1
+        if not collisions:
             break
-        rows = 8 * clashes
+        rows = 8 * collisions
     return [(json.loads(item), found[item]) for item in sorted(found)]

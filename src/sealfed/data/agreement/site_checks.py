@@ -1,4 +1,4 @@
-"""A site compares its own data with what all sites have found, since nobody else can inspect it."""
+"""Each site compares its own data with the aggregate, since nobody else can inspect it."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 
 _OTHER_UNIT, _ROUGHLY_OTHER_UNIT = 7, 25  # Ratios of sizes. The second is for noisy statistics.
 _OTHER_SPREAD = 4
-_APART, _WILD = 6, 40  # Standard deviations.
+_APART, _OUTLIER = 6, 40  # Standard deviations.
 _NAMED_CELLS = 5
-_ENOUGH_VALUES, _ENOUGH_LABELS = 5, 10
+_MIN_VALUES, _MIN_LABELS = 5, 10
 _BINARY = [0, 1], [1, 2], [-1, 1], [2, 4]
-_MOST_UNKNOWN = 0.2  # Of a site's training rows, whose labels the model lacks.
+_MAX_UNKNOWN = 0.2  # Of a site's training rows, whose labels the model lacks.
 
 
 class SiteChecks:
@@ -35,26 +35,26 @@ class SiteChecks:
             return
         values = robust_stats.sample(column.numbers, rows)
         size, spread = robust_stats.size_and_spread(values)
-        if len(values) >= _ENOUGH_VALUES and spread and _differs(values, spread, typical):
+        if len(values) >= _MIN_VALUES and spread and _differs(values, spread, typical):
             raise DataError(
                 f'Site "{site}": the typical value of "{column.name}" is {size:.3g} here, and '
                 f"about {typical.size:.3g} at the other sites. If its unit differs, convert it. "
                 + _how_to_accept(column)
             )
 
-    def wild_cells(self, sites: Mapping[str, RowIndices], column: Column, typical: Typical) -> None:
-        """Name the cells that are far from all others, such as 9999 for a missing value."""
+    def outliers(self, sites: Mapping[str, RowIndices], column: Column, typical: Typical) -> None:
+        """Warn of cells that are far from all others, such as 9999 for a missing value."""
         if loosely(column.name) in self._accepted:
             return
         spread = max(typical.spread or typical.size, typical.size / 100)
-        wild = np.abs(column.numbers) > typical.size + _WILD * spread
-        if not wild.any():
+        is_outlier = np.abs(column.numbers) > typical.size + _OUTLIER * spread
+        if not is_outlier.any():
             return
         # Each site's first cell comes before any site's second.
         found = sorted(
-            (turn, site, row)
+            (rank, site, row)
             for site, rows in sites.items()
-            for turn, row in enumerate(np.sort(rows[wild[rows]])[:_NAMED_CELLS].tolist())
+            for rank, row in enumerate(np.sort(rows[is_outlier[rows]])[:_NAMED_CELLS].tolist())
         )
         cells = [
             f'{column.numbers[row]:g} at site "{site}" ({at(column.cells.index[row])})'
@@ -63,7 +63,7 @@ class SiteChecks:
         log.warning(
             '%d cell(s) of "%s" are far from its typical value of %.3g, and get little weight: %s. '
             "If they stand for a missing value, list it in data.missing.",
-            *(np.count_nonzero(wild), column.name, typical.size, "; ".join(cells)),
+            *(np.count_nonzero(is_outlier), column.name, typical.size, "; ".join(cells)),
         )
 
     def labels(
@@ -75,7 +75,7 @@ class SiteChecks:
         others: Collection[str],
     ) -> None:
         """Stop a site whose labels look like another coding of most other sites' labels."""
-        if self._applies(column) and len(rows) >= _ENOUGH_LABELS and _recoded({*own}, {*others}):
+        if self._applies(column) and len(rows) >= _MIN_LABELS and _recoded({*own}, {*others}):
             raise _other_labels(site, column, own, others)
 
     def unknown_labels(
@@ -84,7 +84,7 @@ class SiteChecks:
         """For a site that joins late, or labels that the config lists. A few rows are left out."""
         own = column.keys_at(rows)
         if (
-            unknown > max(1, _MOST_UNKNOWN * len(rows))
+            unknown > max(1, _MAX_UNKNOWN * len(rows))
             and loosely(column.name) not in self._accepted
         ):
             raise _other_labels(site, column, own, known)
@@ -95,22 +95,24 @@ class SiteChecks:
 
 
 def _differs(values: Floats, spread: float, typical: Typical) -> bool:
+    """Whether a site's values are too far from the typical ones to be in the same unit."""
     # The site's true median lies between these quantiles, however few its values are.
     margin = min(0.5, 2 / len(values) ** 0.5)
     skipped, magnitudes = int((0.5 - margin) * len(values)), np.sort(np.abs(values))
     low, high = magnitudes[skipped], magnitudes[-1 - skipped]
-    size, usual = typical.size, typical.spread
-    if usual is None:
+    size, usual_spread = typical.size, typical.spread
+    if usual_spread is None:
         return bool(low > _ROUGHLY_OTHER_UNIT * size or _ROUGHLY_OTHER_UNIT * high < size)
-    larger = low > _OTHER_UNIT * size and spread > _OTHER_SPREAD * usual
-    smaller = _OTHER_UNIT * high < size and _OTHER_SPREAD * spread < usual
+    larger = low > _OTHER_UNIT * size and spread > _OTHER_SPREAD * usual_spread
+    smaller = _OTHER_UNIT * high < size and _OTHER_SPREAD * spread < usual_spread
     # Fahrenheit beside Celsius, or inches beside centimetres.
     gap = max(low - size, size - high)
-    apart = gap > max(_APART * spread, _APART * usual, 0.3 * min(size, high))
-    return bool(larger or smaller or (usual and typical.agreed and apart))
+    apart = gap > max(_APART * spread, _APART * usual_spread, 0.3 * min(size, high))
+    return bool(larger or smaller or (usual_spread and typical.agreed and apart))
 
 
 def _recoded(own: set[str], others: set[str]) -> bool:
+    """Whether two sets of labels look like the same classes under different codes."""
     if not (own - others and others - own):
         return False
     own_numbers, other_numbers = _as_numbers(own), _as_numbers(others)

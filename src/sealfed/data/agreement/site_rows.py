@@ -1,4 +1,4 @@
-"""A site's view of the table in the opening round."""
+"""The rows of the table that one site uses while the sites agree on the schema."""
 
 from dataclasses import dataclass
 

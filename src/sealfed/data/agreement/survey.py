@@ -1,4 +1,4 @@
-"""What kind each of a table's columns is, from counts that add up across sites."""
+"""Infers each column's type from counts that are summed over the sites."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.cells import Column, RowIndices
 
 _FEW = 10
-_GLANCE = 200  # Rows that are enough to tell whether values repeat.
+_SAMPLED_ROWS = 200  # Rows that are enough to tell whether values repeat.
 _CODE = r"^[a-z].*\d{3}"  # Such as "PC 17599".
 _NEARLY_ALL = 0.85
 
@@ -20,16 +20,16 @@ class CellCounts(NamedTuple):
     """Over one column's training rows."""
 
     position: int
-    gaps: int
+    missing: int
     numbers: int
-    truths: int
+    booleans: int
     words: int
-    formatted: int  # Words that are meant as numbers, such as "$1,200".
+    formatted: int  # Text that is meant as numbers, such as "$1,200".
     codes: int
     fractions: int
-    glanced: int  # Numbers, among which `kinds_of_number` are counted.
-    kinds_of_number: int
-    kinds_of_word: int
+    sampled: int  # Numbers, among which `distinct_numbers` are counted.
+    distinct_numbers: int
+    distinct_words: int
 
 
 class ColumnSurvey(NamedTuple):
@@ -40,69 +40,74 @@ class ColumnSurvey(NamedTuple):
 
     @property
     def is_numeric(self) -> bool:
-        """If it is mostly numbers, its words are mistakes, and encoding it will name the first."""
+        """In a mostly numeric column, text is a mistake, which encoding will report."""
         counts = self.counts
-        varied = counts.kinds_of_number > max(_FEW, counts.kinds_of_word)
+        varied = counts.distinct_numbers > max(_FEW, counts.distinct_words)
         return counts.numbers + counts.formatted >= counts.words - counts.formatted or varied
 
     @property
     def is_empty(self) -> bool:
-        return not self.counts.numbers + self.counts.truths + self.counts.words
+        return not self.counts.numbers + self.counts.booleans + self.counts.words
 
     @property
     def mixes_codes(self) -> bool:
-        """As ticket numbers do, of which some have letters and hardly any repeats."""
+        """Whether it looks like ticket numbers: some have letters, and hardly any repeats."""
         counts = self.counts
-        varied = counts.kinds_of_number > 0.6 * counts.glanced and not counts.fractions
+        varied = counts.distinct_numbers > 0.6 * counts.sampled and not counts.fractions
         return self.is_numeric and varied and counts.codes >= max(2, counts.numbers / 20)
 
 
 def take(
-    columns: Sequence[tuple[Column, PersonalDataScreen, int]], rows: RowIndices, least: int | None
+    columns: Sequence[tuple[Column, PersonalDataScreen, int]],
+    rows: RowIndices,
+    min_rows: int | None,
 ) -> Summing[tuple[list[ColumnSurvey], int]]:
-    """Each column comes with its position. Also returns the number of sites.
+    """Survey the columns, each given with its position. Also returns the number of sites.
 
-    With `least`, for differential privacy, a site says only which kinds of cell fill so many rows.
+    Under differential privacy `min_rows` is given, and a site reports only which types of cell fill
+    at least that many rows.
     """
     own = []
     for column, screen, position in columns:
         counts = _count(column, position, rows)
-        if least:
-            numbers, words = counts.numbers + counts.truths >= least, counts.words >= least
+        if min_rows:
+            numbers, words = counts.numbers + counts.booleans >= min_rows, counts.words >= min_rows
             counts = CellCounts(position, 0, numbers and not words, 0, words, *[0] * 6)
-        exclusion = screen.exclusion(rows, least or 1)
+        exclusion = screen.exclusion(rows, min_rows or 1)
         votes = [
-            exclusion == (reason, sure) for reason in personal_details.REASONS for sure in (1, 0)
+            exclusion == (reason, certain)
+            for reason in personal_details.REASONS
+            for certain in (1, 0)
         ]
         own.append([*counts, *votes, bool(counts.numbers + counts.words), 1])
     surveys, fields = [], len(CellCounts._fields)
     for total in np.rint((yield from secure_sums.total(own))).astype(int).tolist():
         *votes, voters, sites = total[fields:]
-        upheld = (
+        reasons = (
             reason
-            for reason, sure, unsure in zip(
+            for reason, certain, uncertain in zip(
                 personal_details.REASONS, votes[::2], votes[1::2], strict=True
             )
-            if sure or unsure > _NEARLY_ALL * voters
+            if certain or uncertain > _NEARLY_ALL * voters
         )
-        surveys.append(ColumnSurvey(CellCounts(*total[:fields]), next(upheld, None)))
+        surveys.append(ColumnSurvey(CellCounts(*total[:fields]), next(reasons, None)))
     return surveys, sites
 
 
 def _count(column: Column, position: int, rows: RowIndices) -> CellCounts:
     numbers = column.numbers[rows]
     numbers, words = numbers[~np.isnan(numbers)], rows[column.words[rows]]
-    truths = int(np.count_nonzero(column.truths[rows] >= 0))
+    booleans = int(np.count_nonzero(column.booleans[rows] >= 0))
     return CellCounts(
         position=position,
-        gaps=len(rows) - len(numbers) - truths,
+        missing=len(rows) - len(numbers) - booleans,
         numbers=len(numbers),
-        truths=truths,
+        booleans=booleans,
         words=len(words),
         formatted=int(np.count_nonzero(column.formatted[words])),
         codes=int(np.count_nonzero(column.matches(_CODE)[words])) if len(words) else 0,
         fractions=bool((numbers != np.rint(numbers)).any()),
-        glanced=len(numbers[:_GLANCE]),
-        kinds_of_number=len(np.unique(numbers[:_GLANCE])),
-        kinds_of_word=len(np.unique(column.codes[words[:_GLANCE]])) if len(words) else 0,
+        sampled=len(numbers[:_SAMPLED_ROWS]),
+        distinct_numbers=len(np.unique(numbers[:_SAMPLED_ROWS])),
+        distinct_words=len(np.unique(column.codes[words[:_SAMPLED_ROWS]])) if len(words) else 0,
     )

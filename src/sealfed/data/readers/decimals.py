@@ -20,20 +20,24 @@ def plain(table: pd.DataFrame, mark: str | None, delimiter: str, skip: Collectio
     Unless `mark` says, a column shows its own decimal mark, or else the file's other columns do.
     """
     names = [name for name in table if name not in skip]
-    odd = rf"^[+-]?[\d.]*[,{_SPACES}]\d" + r"|\.\d\d\d$" * (delimiter == ";" or mark == ",")
-    if not any(table[name].str.contains(odd).any() for name in names):
+    localised = rf"^[+-]?[\d.]*[,{_SPACES}]\d"
+    if delimiter == ";" or mark == ",":
+        localised += r"|\.\d\d\d$"
+    if not any(table[name].str.contains(localised).any() for name in names):
         return
-    fits, shown = {}, {}
+    fits, marks = {}, {}
     for name in names:
         cells = table[name].dropna()
         point, comma = (cells.str.fullmatch(_FORMS[each]) for each in ".,")
         if 2 * (point | comma).sum() > len(cells) - cells.str.lower().isin(BLANKS).sum():
             fits[name] = {".": point, ",": comma}
-            shown[name] = "." * bool((point & ~comma).any()) + "," * bool((comma & ~point).any())
-    in_file = set("".join(shown.values()))
+            marks[name] = [
+                m for m, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()
+            ]
+    in_file = set().union(*marks.values())
     for name, fit in fits.items():
         cells = table[name].dropna()
-        chosen = mark or shown[name][:1] or (min(in_file) if len(in_file) == 1 else None)
+        chosen = mark or next(iter(marks[name]), min(in_file) if len(in_file) == 1 else None)
         unclear = cells[cells.str.contains("[.,]" if delimiter == ";" or in_file else ",")]
         if chosen is None and len(unclear := unclear[fit["."][unclear.index]]):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Data sets in the shapes that they are published in, each read as one table."""
+"""Data sets in their published formats, each read as one table."""
 
 import json
 import math
@@ -19,7 +19,7 @@ CELEBA = "list_attr_celeba.txt"
 CELEBA_PEOPLE = "identity_CelebA.txt"
 SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 
-# In a table's `attrs`, the column that names each row's owner when the config does not.
+# In a table's `attrs`, the column that names each row's site when the config does not.
 OWNER = "owner"
 
 
@@ -94,18 +94,18 @@ def image_folder(folder: Path, files: list[tuple[str, ...]], config: DataConfig)
             )
     if depth == 3 and {parts[0].lower() for parts in files} <= SPLIT_NAMES:
         raise ValueError("its folders are splits. Name one in data.path, and another in data.test")
-    owner = config.site or "site"
-    names = [owner, config.label_column, "image"][-depth:]
+    site_column = config.site or "site"
+    names = [site_column, config.label_column, "image"][-depth:]
     table = pd.DataFrame(files, columns=names, index=range(1, len(files) + 1))
     root = str(folder.resolve())
     table["image"] = [os.sep.join((root, *parts)) for parts in files]  # noqa: PTH118
-    table.attrs[OWNER] = owner if depth == 3 else None
+    table.attrs[OWNER] = site_column if depth == 3 else None
     return table
 
 
 def _leaf(users: dict[str, Any], config: DataConfig) -> pd.DataFrame:
     """LEAF's x is a square of pixels from 0 to 1, a file's name, or a tweet's fields."""
-    owner, rows = config.site or "user", []
+    site_column, rows = config.site or "user", []
     for user, data in users.items():
         if len(data["x"]) != len(data["y"]):
             raise ValueError(f'user "{user}" has {len(data["x"])} x and {len(data["y"])} y')
@@ -119,9 +119,9 @@ def _leaf(users: dict[str, Any], config: DataConfig) -> pd.DataFrame:
                 content = {"image": 255 * np.array(x, np.float32).reshape(side, side)}
             else:
                 content = {f"x{index}": value for index, value in enumerate(x)}
-            rows.append({owner: user, config.label_column: y, **content})
+            rows.append({site_column: user, config.label_column: y, **content})
     table = _records(dict(enumerate(rows, 1)))
-    table.attrs[OWNER] = owner
+    table.attrs[OWNER] = site_column
     return table
 
 
@@ -135,9 +135,9 @@ def _records(rows: dict[int, Any]) -> pd.DataFrame:
         raise ValueError(f"row {number} {TOO_DEEP}")
     table = pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
     # Rows may spell a key in their own ways. Keys that one row has both of are two columns.
-    spelt: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for name in list(table):
-        first = spelt.setdefault(loosely(name), name)
+        first = spellings.setdefault(loosely(name), name)
         if first != name and not any(first in row and name in row for row in rows.values()):
             table[first] = table[first].where(table[first].notna(), table.pop(name))
     return table

@@ -33,10 +33,10 @@ _SPARE_SPACES = re.compile(r'("[^"\n]*")|^ +| +(?= |$)', re.MULTILINE)
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What helps to read a file."""
+    """The config and hints with which a file is read."""
 
     config: DataConfig
-    expected: Collection[str]  # Column names, by which the header is known.
+    expected: Collection[str]  # Column names, by which the header row is recognised.
     as_text: bool = False  # Leave what looks like a number as it is.
 
 
@@ -44,7 +44,7 @@ class ReadOptions:
 class _Header:
     rows_above_data: int
     names: list[str]
-    merit: tuple[int, int]  # How many expected names it has, and how well the rows fit it.
+    score: tuple[int, int]  # How many expected names it has, and how well the rows fit it.
     titles: int = 0  # Rows that were skipped above a table with no header.
 
 
@@ -53,20 +53,20 @@ def decoded(content: bytes, encoding: str, most: int = -1) -> str:
 
 
 def delimited(
-    content: bytes, suffix: str, reading: ReadOptions, left_out: Counter[str]
+    content: bytes, suffix: str, options: ReadOptions, left_out: Counter[str]
 ) -> pd.DataFrame:
-    config, encoding = reading.config, reading.config.encoding
+    config, encoding = options.config, options.config.encoding
     sample = decoded(content, encoding, _SAMPLE_CHARACTERS)
     if "\0" in sample:
         raise ValueError('it is not text in data.encoding. For UTF-16, set that to "utf-16"')
     delimiters = "\t" + _DELIMITERS if suffix == ".tsv" else _DELIMITERS
-    headers = {each: _header(_sampled(sample, each), reading) for each in delimiters}
-    delimiter = max(headers, key=lambda each: headers[each].merit)
+    headers = {each: _header(_sampled(sample, each), options) for each in delimiters}
+    delimiter = max(headers, key=lambda each: headers[each].score)
     header = headers[delimiter]
-    if spaced := _spaced_header(sample, reading, header, delimiter):
+    if spaced := _spaced_header(sample, options, header, delimiter):
         header, delimiter = spaced, " "
         content, encoding = _single_spaced(decoded(content, encoding)).encode(), "utf-8"
-    _require_names(header, reading)
+    _require_names(header, options)
 
     table = None
     if delimiter == "\t":
@@ -74,34 +74,34 @@ def delimited(
     if table is None:
         table = _parsed(content, encoding, header, delimiter, '"')
     left_out[NOTES] += table.attrs.pop("notes") + header.titles
-    table = _tidied(table, header.names, left_out)
-    if not reading.as_text:
+    table = _cleaned(table, header.names, left_out)
+    if not options.as_text:
         words = [config.site, config.group, *(config.text or ()), *(config.categories or ())]
         skip = [name for name in table if loosely(name) in map(loosely, words)]
         decimals.plain(table, config.decimal, delimiter, skip)
     return table
 
 
-def excel(content: bytes, reading: ReadOptions, left_out: Counter[str]) -> pd.DataFrame:
+def excel(content: bytes, options: ReadOptions, left_out: Counter[str]) -> pd.DataFrame:
     sheets = {
-        name: _grid(sheet, len(reading.config.columns or ()))
-        for name, sheet in workbooks.read(content, reading.config.sheet).items()
+        name: _grid(sheet, len(options.config.columns or ()))
+        for name, sheet in workbooks.read(content, options.config.sheet).items()
         if sheet["rows"]
     }
     if not sheets:
         raise ValueError("it is empty")
     headers = {
-        name: _header(sheet.head(_SAMPLE_ROWS).to_numpy().tolist(), reading)
+        name: _header(sheet.head(_SAMPLE_ROWS).to_numpy().tolist(), options)
         for name, sheet in sheets.items()
     }
-    best = max(header.merit[0] for header in headers.values())
-    names = [name for name in headers if headers[name].merit[0] == best]
+    best = max(header.score[0] for header in headers.values())
+    names = [name for name in headers if headers[name].score[0] == best]
     if len(names) != 1:
         raise ValueError(f"the data could be on the sheets {listed(names)}. Set data.sheet")
     header, table = headers[names[0]], sheets[names[0]]
-    _require_names(header, reading)
+    _require_names(header, options)
     left_out[NOTES] += header.titles
-    return _tidied(table.iloc[header.rows_above_data :], header.names, left_out)
+    return _cleaned(table.iloc[header.rows_above_data :], header.names, left_out)
 
 
 def _grid(sheet: workbooks.Sheet, given: int) -> pd.DataFrame:
@@ -119,36 +119,36 @@ def _single_spaced(text: str) -> str:
 
 
 def _spaced_header(
-    sample: str, reading: ReadOptions, rival: _Header, delimiter: str
+    sample: str, options: ReadOptions, best: _Header, delimiter: str
 ) -> _Header | None:
-    """The header, if spaces separate the columns better than the rival's delimiter does.
+    """The header, if spaces separate the columns better than the best other delimiter does.
 
     Titles and cells hold spaces too, so it takes more than an equal fit.
     """
     lines = "".join(islice(io.StringIO(sample), _SAMPLE_ROWS))
     rows = _sampled(_single_spaced(lines), " ")
-    header = _header(rows, reading)
+    header = _header(rows, options)
     body = [row for row in rows[header.rows_above_data :] if row]
     if not body or len(header.names) < 2:
         return None
     [(width, _)] = Counter(map(len, body)).most_common(1)
-    if width != len(header.names) or rival.merit[0]:
+    if width != len(header.names) or best.score[0]:
         return None
-    if header.merit[0]:
+    if header.score[0]:
         if header.names[-1]:
             return header
         # R writes no name above its row names, which come first.
         distinct = len({row[0] for row in body}) == len(body)
         return replace(header, names=["", *header.names[:-1]]) if distinct else header
-    if not reading.config.columns:
+    if not options.config.columns:
         return None
     # With no header to go by, any other delimiter must be a number's decimal comma.
     bare = _sampled(_single_spaced(re.sub(r'"[^"\n]*"', "x", lines)), " ")[header.rows_above_data :]
     marked = [cell for row in bare if len(row) == width for cell in row if re.search("[,;|]", cell)]
     if not all(re.fullmatch(r"[+-]?[\d.]+,[\d.]+", cell) for cell in marked):
         return None
-    wins_a_tie = delimiter == "," and header.merit == rival.merit
-    return header if wins_a_tie or 2 * rival.merit[1] < header.merit[1] else None
+    wins_a_tie = delimiter == "," and header.score == best.score
+    return header if wins_a_tie or 2 * best.score[1] < header.score[1] else None
 
 
 def _sampled(sample: str, delimiter: str) -> list[list[str]]:
@@ -156,10 +156,10 @@ def _sampled(sample: str, delimiter: str) -> list[list[str]]:
     return list(islice(csv.reader(io.StringIO(sample), delimiter=delimiter), _SAMPLE_ROWS))
 
 
-def _header(rows: Sequence[list[str]], reading: ReadOptions) -> _Header:
+def _header(rows: Sequence[list[str]], options: ReadOptions) -> _Header:
     """The first row with the most expected names, or else data.columns, or else the first row."""
-    given = reading.config.columns
-    expected = set(map(loosely, given or reading.expected))
+    given = options.config.columns
+    expected = set(map(loosely, given or options.expected))
     filled = {number: row for number, row in enumerate(rows) if "".join(row).strip()}
     if not filled:
         return _Header(0, [], (-1, 0))
@@ -168,14 +168,14 @@ def _header(rows: Sequence[list[str]], reading: ReadOptions) -> _Header:
     first = max(filled, key=lambda n: (found[n], found[n] and sum(map(bool, filled[n])) > 1))
     cells = set(map(loosely, filter(None, filled[first])))
     # Cells can equal some of the names by chance, as a row of a, b and c does.
-    whole = cells <= expected or cells >= set(map(loosely, reading.expected))
+    whole = cells <= expected or cells >= set(map(loosely, options.expected))
     if given and not (whole and 2 * found[first] > len(given)):
         titles = _titles(filled, len(given))
         body = {number: row for number, row in filled.items() if number not in titles}
         [(width, count)] = Counter(map(len, body.values())).most_common(1)
         # Rows to predict may lack the label.
-        unlabelled = [name for name in given if name != reading.config.label_column]
-        lacking = width == len(unlabelled) and reading.config.label_column not in reading.expected
+        unlabelled = [name for name in given if name != options.config.label_column]
+        lacking = width == len(unlabelled) and options.config.label_column not in options.expected
         names = unlabelled if lacking else given
         return _Header(min(body), names, (0, count if width == len(names) else 0), len(titles))
     names = [name.strip() for name in filled[first]]
@@ -217,19 +217,20 @@ def _is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def _require_names(header: _Header, reading: ReadOptions) -> None:
+def _require_names(header: _Header, options: ReadOptions) -> None:
     if not header.names:
         raise ValueError("it is empty")
     if len(header.names) > MOST_COLUMNS:
         raise ValueError(f"it has {len(header.names):,} columns, and the limit is {MOST_COLUMNS:,}")
-    for name, count in Counter(filter(None, header.names)).most_common(1):
-        if count > 1 and header.merit[0]:
+    counts = Counter(filter(None, header.names))
+    if max(counts.values(), default=0) > 1:
+        if header.score[0]:
+            [(name, _)] = counts.most_common(1)
             raise ValueError(f'it has two columns named "{name}". Rename one, or remove it')
-        if count > 1:
-            raise ValueError(
-                f"no row at its top names {listed(reading.expected, 3)}. "
-                "If it has no header, give the names in data.columns"
-            )
+        raise ValueError(
+            f"no row at its top names {listed(options.expected, 3)}. "
+            "If it has no header, give the names in data.columns"
+        )
 
 
 def _unquoted(content: bytes, encoding: str, header: _Header) -> pd.DataFrame | None:
@@ -246,18 +247,18 @@ def _parsed(
     content: bytes, encoding: str, header: _Header, delimiter: str, quote: str | bool
 ) -> pd.DataFrame:
     """Arrow is strict about the width of a row, where pandas would fill a short one in silence."""
-    odd: dict[int, str] = {}
-    wrong: list[Any] = []
+    skipped: dict[int, str] = {}
+    ragged: list[Any] = []
 
-    def on_odd(row: Any) -> str:
+    def on_invalid_row(row: Any) -> str:
         above = row.number <= header.rows_above_data
         if above or (row.actual_columns == 1 and '"' not in row.text.strip().strip('"')):
-            odd[row.number] = "" if above else row.text.strip()
+            skipped[row.number] = "" if above else row.text.strip()
             return "skip"
         if not row.text.replace(delimiter, "").strip():
-            odd[row.number] = ""
+            skipped[row.number] = ""
             return "skip"
-        wrong.append(row)
+        ragged.append(row)
         return "error"
 
     names = [str(number) for number in range(1, len(header.names) + 1)]
@@ -272,24 +273,24 @@ def _parsed(
                 quote_char=quote,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=on_odd,
+                invalid_row_handler=on_invalid_row,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
         ).to_pandas()
     except pa.ArrowInvalid as error:
-        if wrong:
-            raise _ragged(wrong[0].number, wrong[0].actual_columns, header) from None
+        if ragged:
+            raise _ragged_row_error(ragged[0].number, ragged[0].actual_columns, header) from None
         raise UnicodeError(error) if "UTF8" in str(error) else ValueError(error) from None
-    numbers = np.arange(1, len(table) + len(odd) + 1)
-    table.index = np.delete(numbers, np.array(list(odd), int) - 1)
+    numbers = np.arange(1, len(table) + len(skipped) + 1)
+    table.index = np.delete(numbers, np.array(list(skipped), int) - 1)
     table = table[table.index > header.rows_above_data]
 
     # A lone cell below the last row is a note. Among the rows, it is a broken one.
     last = next((n for n in table.index[::-1] if "".join(table.loc[n]).strip()), 0)
-    notes = {number: text for number, text in odd.items() if text}
+    notes = {number: text for number, text in skipped.items() if text}
     for number, text in notes.items():
         if number < last or not last or "\n" in text or (not quote and '"' in text):
-            raise _ragged(number, 1, header)
+            raise _ragged_row_error(number, 1, header)
     ends_with_quote = content[-256:].rstrip(b"\0\r\n ").endswith(b'"')
     if last and table.loc[last].iloc[-1].endswith("\n") and not ends_with_quote:
         raise ValueError(f"row {last} opens a quote that is never closed")
@@ -297,14 +298,14 @@ def _parsed(
     return table
 
 
-def _ragged(number: int, cells: int, header: _Header) -> ValueError:
+def _ragged_row_error(number: int, cells: int, header: _Header) -> ValueError:
     return ValueError(
         f"row {number} has {cells} cell(s), but there are {len(header.names)} columns: "
         f"{listed(header.names, 5)}. Look for a lost cell, or a stray quote or separator"
     )
 
 
-def _tidied(table: pd.DataFrame, names: list[str], left_out: Counter[str]) -> pd.DataFrame:
+def _cleaned(table: pd.DataFrame, names: list[str], left_out: Counter[str]) -> pd.DataFrame:
     if len(names) != table.shape[1]:
         raise ValueError(f"it has {table.shape[1]} columns, and data.columns names {len(names)}")
     columns = {}

@@ -33,49 +33,52 @@ _SUFFIXES = (
 @dataclass
 class LoadedTable:
     rows: pd.DataFrame
-    owner: str | None = None  # The column that the layout itself has for sites.
+    site_column: str | None = None  # Where the format itself names sites, as LEAF's does.
     left_out: Counter[str] = field(default_factory=Counter)
 
 
-def read(path: str, reading: ReadOptions, split: str = "train") -> LoadedTable:
-    left_out, rename = Counter[str](), reading.config.rename
-    reading = replace(reading, expected=[*reading.expected, *rename])
+def read(path: str, options: ReadOptions, split: str = "train") -> LoadedTable:
+    left_out, rename = Counter[str](), options.config.rename
+    options = replace(options, expected=[*options.expected, *rename])
     if path == DIGITS:
         tables = {path: _digits()}
     elif path.startswith("hf://"):
         tables = {path: _hub(path, split)}
     else:
-        tables = {str(file): _file(file, reading, left_out) for file in files(path)}
-    owner = next(iter(tables.values())).attrs.get(layouts.OWNER)
+        tables = {str(file): _file(file, options, left_out) for file in files(path)}
+    site_column = next(iter(tables.values())).attrs.get(layouts.OWNER)
     tables = {source: _renamed(table, rename, source) for source, table in tables.items()}
-    return LoadedTable(joined(tables, reading.expected), owner, +left_out)
+    return LoadedTable(joined(tables, options.expected), site_column, +left_out)
 
 
 def joined(tables: Mapping[str, pd.DataFrame], expected: Iterable[str] = ()) -> pd.DataFrame:
     """Columns get the spelling that is expected, or else the first source's."""
     first = next(iter(tables))
     names = [*expected, *tables[first].columns]
-    alike = {source: _respelt(table, names) for source, table in tables.items()}
-    for source, table in alike.items():
-        if odd := set(table.columns) ^ set(alike[first].columns):
-            raise DataError(f"{first} and {source} differ in the columns {listed(sorted(odd))}.")
+    aligned = {source: _with_spellings(table, names) for source, table in tables.items()}
+    for source, table in aligned.items():
+        if differing := set(table.columns) ^ set(aligned[first].columns):
+            raise DataError(
+                f"{first} and {source} differ in the columns {listed(sorted(differing))}."
+            )
         if table.empty:
             raise DataError(f"{source} has no rows.")
-    # pandas would make 1.0 of a file's 1 beside another's gaps, and of its True beside a 0.
-    if any(not table.dtypes.equals(alike[first].dtypes[table.columns]) for table in alike.values()):
-        alike = {source: table.astype(object) for source, table in alike.items()}
-    return pd.concat(alike, names=["source", "row"])
+    # With mixed dtypes, concat would turn one file's 1 or True into 1.0.
+    if any(
+        not table.dtypes.equals(aligned[first].dtypes[table.columns]) for table in aligned.values()
+    ):
+        aligned = {source: table.astype(object) for source, table in aligned.items()}
+    return pd.concat(aligned, names=["source", "row"])
 
 
 def require(table: pd.DataFrame, columns: Collection[str]) -> None:
     for column in columns:
         if column not in table:
             numbers = pd.to_numeric(table.columns.to_series(), errors="coerce").notna().any()
+            hint = " If it has no header, give the names in data.columns." if numbers else ""
             raise DataError(
                 f'{table.index[0][0]} has no column "{column}".{suggestion(column, table.columns)} '
-                f"Its columns are {listed(table.columns)}."
-                + " If it has no header, give the names in data.columns."
-                * bool(numbers)
+                f"Its columns are {listed(table.columns)}.{hint}"
             )
 
 
@@ -88,13 +91,14 @@ def from_python(rows: Any) -> pd.DataFrame:
 
 
 def _renamed(table: pd.DataFrame, names: dict[str, str], source: str) -> pd.DataFrame:
-    table = _respelt(table, list(names)).rename(columns=names)
-    for name in table.columns[table.columns.duplicated()]:
+    table = _with_spellings(table, list(names)).rename(columns=names)
+    if table.columns.has_duplicates:
+        name = table.columns[table.columns.duplicated()][0]
         raise DataError(f'{source} has two columns named "{name}". Check data.rename.')
     return table
 
 
-def _respelt(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+def _with_spellings(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     wanted, exact = {loosely(name): name for name in reversed(names)}, set(table.columns)
     counts = Counter(map(loosely, exact))
     return table.rename(
@@ -135,44 +139,44 @@ def _suffix(path: Path) -> str:
 def _without_copies(files: list[Path]) -> list[Path]:
     """A table often lies beside the archive or the Stata file that it came from."""
 
-    def remoteness(file: Path) -> int:
+    def preference(file: Path) -> int:
         return compressed.is_compressed(file) + 2 * (_suffix(file) in statistical.READERS)
 
-    nearest: dict[Path, Path] = {}
-    for file in sorted(files, key=remoteness):
-        nearest.setdefault(file.parent / stem(file), file)
+    preferred: dict[Path, Path] = {}
+    for file in sorted(files, key=preference):
+        preferred.setdefault(file.parent / stem(file), file)
     kept = []
     for file in files:
-        if remoteness(other := nearest[file.parent / stem(file)]) < remoteness(file):
+        if preference(other := preferred[file.parent / stem(file)]) < preference(file):
             log.warning("%s is taken for a copy of %s, and is not read.", file, other.name)
         else:
             kept.append(file)
     return kept
 
 
-def _file(path: Path, reading: ReadOptions, left_out: Counter[str]) -> pd.DataFrame:
-    config, suffix = reading.config, path.suffix.lower()
+def _file(path: Path, options: ReadOptions, left_out: Counter[str]) -> pd.DataFrame:
+    config, suffix = options.config, path.suffix.lower()
     try:
         if path.is_dir():
             if not (images := layouts.image_files(path)):
                 raise ValueError("it holds no table and no image")
             return layouts.image_folder(path, images, config)
         if suffix == ".parquet":
-            return _parquet(path, reading)
+            return _parquet(path, options)
         if suffix in layouts.IMAGES:
             return layouts.image_folder(path.parent, [(path.name,)], config)
         suffix, content = compressed.unpacked(path, LARGEST_FILE)
         if path.name == layouts.CELEBA:
             return layouts.celeba(path)
         if suffix == ".parquet":
-            return _parquet(io.BytesIO(content), reading)
+            return _parquet(io.BytesIO(content), options)
         if suffix in statistical.READERS:
             return _numbered(statistical.read(content, suffix, config.encoding, LARGEST_FILE))
         if suffix in _EXCEL:
-            return sheets.excel(content, reading, left_out)
-        prose = suffix == ".txt" and reading.as_text and not (config.columns or config.label)
+            return sheets.excel(content, options, left_out)
+        prose = suffix == ".txt" and options.as_text and not (config.columns or config.label)
         if suffix not in (".json", ".jsonl") and not prose:
-            return sheets.delimited(content, suffix, reading, left_out)
+            return sheets.delimited(content, suffix, options, left_out)
         text = sheets.decoded(content, config.encoding)
         del content
         if suffix == ".json":
@@ -187,10 +191,10 @@ def _file(path: Path, reading: ReadOptions, left_out: Counter[str]) -> pd.DataFr
         raise DataError(f"{path} cannot be read: {str(error).strip().rstrip('.')}.") from None
 
 
-def _parquet(source: Path | io.BytesIO, reading: ReadOptions) -> pd.DataFrame:
+def _parquet(source: Path | io.BytesIO, options: ReadOptions) -> pd.DataFrame:
     table = pd.read_parquet(source)
     # An index that pandas saved is no feature, but it may be the label or the site.
-    named = [name for name in table.index.names if name in reading.expected]
+    named = [name for name in table.index.names if name in options.expected]
     return _numbered(table.reset_index(named))
 
 

@@ -15,22 +15,22 @@ READERS = {
 
 
 def read(content: bytes, suffix: str, encoding: str, limit: int) -> pd.DataFrame:
-    """A coded value becomes its label, and a value that is declared missing becomes a gap."""
+    """A coded value becomes its label, and a value that is declared missing becomes NaN."""
     import pyreadstat
 
     reader = getattr(pyreadstat, READERS[suffix])
     # Most of these files name their own encoding.
     options = {} if encoding == "utf-8" or suffix == ".por" else {"encoding": encoding}
     try:
-        _, about = reader(io.BytesIO(content), metadataonly=True, **options)
+        _, metadata = reader(io.BytesIO(content), metadataonly=True, **options)
         # SPSS and SAS compress their rows.
-        row_bytes = sum(about.variable_storage_width.values())
-        if (size := (about.number_rows or 0) * row_bytes) > limit:
+        row_bytes = sum(metadata.variable_storage_width.values())
+        if (size := (metadata.number_rows or 0) * row_bytes) > limit:
             raise ValueError(f"it unpacks to {size:,} bytes, and the limit is {limit:,}")
-        table, about = reader(io.BytesIO(content), **options)
+        table, metadata = reader(io.BytesIO(content), **options)
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, OverflowError) as error:
         raise ValueError(error) from None
-    labels = about.variable_value_labels
+    labels = metadata.variable_value_labels
     return pd.DataFrame({name: _cells(table[name], labels.get(name)) for name in table})
 
 

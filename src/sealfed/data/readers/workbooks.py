@@ -9,10 +9,12 @@ import datetime
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 import time
+import zipfile
 from typing import Any, TypedDict
 
 import psutil
@@ -20,6 +22,7 @@ import psutil
 LONGEST_CELL = 2**20  # Characters. Excel itself allows 32,767.
 
 _UNREADABLE, _PAST_BUDGET = 10, 11  # The script's exit statuses.
+_ERROR_CELL = re.compile(rb"""(<(?:\w+:)?c\s(?:[^<>]*?\s)?t=["'])e(?=["'])""")
 
 
 class Sheet(TypedDict):
@@ -65,11 +68,27 @@ def _exit_past(memory: float, seconds: float) -> None:
 def _sheets(content: bytes, wanted: str | None) -> dict[str, Sheet]:
     from python_calamine import SheetTypeEnum, load_workbook
 
-    book = load_workbook(io.BytesIO(content))
+    book = load_workbook(_errors_as_text(content))
     names = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
     if wanted and wanted not in names:
         raise ValueError(f'it has no sheet "{wanted}". Set data.sheet to one of {names}')
     return {name: _sheet(book.get_sheet_by_name(name)) for name in ([wanted] if wanted else names)}
+
+
+def _errors_as_text(content: bytes) -> io.BytesIO:
+    """Calamine reads an error such as #DIV/0! as an empty cell. In an .xlsx, make them text."""
+    result = io.BytesIO(content)
+    if not content.startswith(b"PK"):
+        return result
+    with zipfile.ZipFile(result) as source:
+        names = [name for name in source.namelist() if name.startswith("xl/worksheets/")]
+        if any(b't="e"' in xml or b"t='e'" in xml for xml in map(source.read, names)):
+            result = io.BytesIO()
+            with zipfile.ZipFile(result, "w") as target:
+                for name in source.namelist():
+                    target.writestr(name, _ERROR_CELL.sub(rb"\1str", source.read(name)))
+    result.seek(0)
+    return result
 
 
 def _sheet(source: Any) -> Sheet:

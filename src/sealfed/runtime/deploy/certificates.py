@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-_LIFE = timedelta(days=5 * 365)
+_VALIDITY = timedelta(days=5 * 365)
 _PEM = serialization.Encoding.PEM
 
 Key = ec.EllipticCurvePrivateKey
@@ -17,7 +17,7 @@ Key = ec.EllipticCurvePrivateKey
 
 @dataclass(frozen=True)
 class Certificates:
-    """In PEM. Those of the server and of the sites come with their keys."""
+    """In PEM. The server's and the sites' include their private keys."""
 
     authority: bytes
     server: bytes
@@ -39,40 +39,40 @@ def public_pem(key: Key) -> bytes:
 def issue(host: str) -> Certificates:
     root, now = new_key(), datetime.now(UTC)
 
-    def signed(name: str, key: Key, *more: x509.ExtensionType) -> bytes:
+    def signed(name: str, key: Key, *extensions: x509.ExtensionType) -> bytes:
         names = [
             x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"sealfed {n}")])
             for n in ("CA", name)
         ]
-        signs = key is root
+        is_ca = key is root
         builder = x509.CertificateBuilder(
             names[0],
             names[1],
             key.public_key(),
             x509.random_serial_number(),
             now - timedelta(days=1),
-            now + _LIFE,
+            now + _VALIDITY,
         )
-        usage = x509.KeyUsage(not signs, False, False, False, False, signs, False, False, False)
-        for critical in (x509.BasicConstraints(signs, None), usage):
+        usage = x509.KeyUsage(not is_ca, False, False, False, False, is_ca, False, False, False)
+        for critical in (x509.BasicConstraints(is_ca, None), usage):
             builder = builder.add_extension(critical, critical=True)
-        own = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
+        key_id = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
         for extension in (
-            own,
+            key_id,
             x509.AuthorityKeyIdentifier.from_issuer_public_key(root.public_key()),
-            *more,
+            *extensions,
         ):
             builder = builder.add_extension(extension, critical=False)
         return builder.sign(root, hashes.SHA384()).public_bytes(_PEM)
 
     server, sites = new_key(), new_key()
-    serves = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-    calls = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+    server_auth = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    client_auth = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
     address = x509.SubjectAlternativeName([_address(host)])
     return Certificates(
         signed("CA", root),
-        signed("server", server, serves, address) + private_pem(server),
-        signed("site", sites, calls) + private_pem(sites),
+        signed("server", server, server_auth, address) + private_pem(server),
+        signed("site", sites, client_auth) + private_pem(sites),
     )
 
 

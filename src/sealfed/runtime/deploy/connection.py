@@ -1,4 +1,4 @@
-"""A site's line to the server: Flower's fleet client, in a loop that never asks for code."""
+"""A site's connection to the server: Flower's fleet client, in a loop that never fetches code."""
 
 import base64
 import logging
@@ -22,7 +22,7 @@ from sealfed.runtime.deploy.mailbox import CHUNK, LARGEST_REPLY, SESSION_HEADER,
 
 log = logging.getLogger(__name__)
 
-# Flower takes a signature for 300 s, but none that is 5 s early. This allows 150 s either way.
+# Flower accepts timestamps from 300 s old to 5 s ahead. Backdating allows 150 s of skew either way.
 _BACKDATED = timedelta(seconds=150)
 _SMALL_REPLY = 2**18
 
@@ -50,7 +50,7 @@ class Connection:
 
     @contextmanager
     def connected(self, silence: float) -> Iterator[None]:
-        """Waits for the server. A heartbeat goes on while this site trains."""
+        """Wait for the server, then send heartbeats in the background, also during training."""
         interval, stop = flower.HEARTBEAT_MIN_INTERVAL, threading.Event()
 
         def send_heartbeats() -> None:
@@ -83,9 +83,9 @@ class Connection:
 
     def reply(self, token: str, data: bytes, *, retry: bool = True) -> None:
         """A large reply first asks for room with an empty chunk, so that waiting costs no bytes."""
-        spans = [(0, 0)] * (len(data) > _SMALL_REPLY) + [
-            (n, n + CHUNK) for n in range(0, len(data), CHUNK)
-        ]
+        spans = [(start, start + CHUNK) for start in range(0, len(data), CHUNK)]
+        if len(data) > _SMALL_REPLY:
+            spans.insert(0, (0, 0))
         with suppress(RequestExpired):
             for start, end in spans:
                 name = f"{token}/{len(data)}/{start}"
@@ -117,7 +117,7 @@ class Connection:
         return message  # type: ignore[return-value]
 
     def _call(self, method: Callable[[Any], Any], request: Any, retry: bool = True) -> Any:
-        """Tries again for as long as the server is away."""
+        """With `retry`, repeat the call until the server can be reached."""
         while True:
             try:
                 response = method(request)

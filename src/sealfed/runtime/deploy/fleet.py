@@ -1,6 +1,7 @@
-"""Flower's Fleet API in front of the post room, with nothing else of a SuperLink.
+"""Serves Flower's Fleet API on top of the mailbox, with no other part of a SuperLink.
 
-A stock link lets anyone start a run, and sends code to its nodes. Here those routes do not exist.
+A stock SuperLink lets anyone start a run, and sends code to its nodes. Here those routes do not
+exist.
 """
 
 import base64
@@ -90,7 +91,7 @@ def _app(mailbox: Mailbox, identities: Mapping[str, str]) -> ASGIApp:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        # Each site's request for news holds a thread, and its heartbeat needs another.
+        # Each site's long poll holds a thread, and its heartbeat needs another.
         anyio.to_thread.current_default_thread_limiter().total_tokens = 40 + 3 * len(identities)
         yield
 
@@ -126,7 +127,7 @@ def _app(mailbox: Mailbox, identities: Mapping[str, str]) -> ASGIApp:
 
 
 class _LinkState:
-    """As much of Flower's LinkState and ObjectStore as the five routes call.
+    """The parts of Flower's LinkState and ObjectStore that the five routes call.
 
     A message's id is its token and length. An object is a chunk, named by where it starts.
     """
@@ -162,10 +163,10 @@ class _LinkState:
     def get_run_status(self, run_ids: set[int]) -> dict[int, Any]:
         return dict.fromkeys(run_ids, SimpleNamespace(status=flower.Status.RUNNING))
 
-    def _nothing_to_do(self, *arguments: Any, **options: Any) -> bool:
+    def _no_op(self, *arguments: Any, **options: Any) -> bool:
         return True
 
-    activate_node = acknowledge_node_heartbeat = store_traffic = _nothing_to_do
+    activate_node = acknowledge_node_heartbeat = store_traffic = _no_op
 
 
 def node_id(public_key: bytes) -> int:

@@ -1,6 +1,6 @@
-"""The server's post room: who is there, what waits for each site, and the replies as they arrive.
+"""The server's mailbox: which sites are connected, their pending requests, and their replies.
 
-It knows no HTTP. The coordinator calls it as a `Transport`, and request threads call the rest.
+It knows no HTTP. The coordinator calls it as a `Transport`, and HTTP handlers call the rest.
 """
 
 import secrets
@@ -15,19 +15,19 @@ CHUNK = 2**21
 LARGEST_REPLY = 2**34
 SESSION_HEADER = "x-sealfed-session"
 
-_POLL_SECONDS = 2.0  # Seconds for which a request waits for news.
-# Large replies are let in two at a time, so memory does not grow with the sites.
+_POLL_SECONDS = 2.0  # How long a long poll waits.
+# Large replies are received two at a time, so memory does not grow with the sites.
 _CONCURRENT_REPLIES, _FREE_BYTES = 2, 2**25
 
 
 class RequestExpired(Exception):
-    """The message is no longer wanted, or never was."""
+    """The server no longer wants a reply to this request, or never sent it."""
 
 
 @dataclass
 class _PendingRequest:
     message: bytes
-    # Only its addressee is told this, so no other site can read it or answer in its name.
+    # Only its recipient is told this, so no other site can read it or answer in its name.
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     reply: bytearray | None = None
     received: int = 0
@@ -41,7 +41,7 @@ class _PendingRequest:
 class _Connection:
     session: str | None = None
     last_seen: float = -float("inf")
-    late: bool = False  # Still at work on a message whose deadline has passed.
+    late: bool = False  # Still working on a request whose deadline has passed.
     request: _PendingRequest | None = None
 
 
@@ -81,7 +81,7 @@ class Mailbox:
             self._changed.notify_all()
 
     def heartbeat(self, name: str, session: str, starting: bool) -> bool:
-        """Note a request. False if a newer process has taken this site's seat."""
+        """Record that a site is alive. False if a newer process has replaced this session."""
         with self._changed:
             connection = self._connections[name]
             if connection.session != session:
@@ -93,7 +93,7 @@ class Mailbox:
             return True
 
     def poll(self, name: str) -> tuple[str, int] | None:
-        """The token and the length of the message that waits for a site."""
+        """Wait briefly for a site's next request, and return its token and length."""
         connection = self._connections[name]
         with self._changed:
             session, connection.late = connection.session, False
@@ -109,6 +109,7 @@ class Mailbox:
             return connection.request.token, len(connection.request.message)
 
     def read(self, token: str, start: int) -> bytes:
+        """One chunk of a request."""
         return bytes(memoryview(self._request(token).message)[start : start + CHUNK])
 
     def write(self, token: str, size: int, start: int, chunk: bytes) -> bool:
@@ -124,7 +125,7 @@ class Mailbox:
                 request.reply = request.reply or bytearray(size)
             if not 0 <= start <= request.received or start + len(chunk) > len(request.reply):
                 raise RequestExpired
-            # A chunk comes again if its receipt was lost.
+            # A chunk is sent again if its acknowledgement was lost.
             if start == request.received and chunk:
                 request.reply[start : start + len(chunk)] = chunk
                 request.received += len(chunk)
