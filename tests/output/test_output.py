@@ -62,7 +62,8 @@ def test_escape_codes_stay_text_in_tables_and_in_data_on_a_terminal(monkeypatch)
 @pytest.mark.parametrize("on_terminal", ["0", "1"])
 def test_escape_codes_stay_text_in_the_log_and_in_a_traceback(on_terminal):
     done = python(
-        "import logging; from sealfed import cli, terminal; cli.main(); terminal.show_log(); "
+        "import logging; from sealfed import cli; from sealfed.output import terminal; "
+        "cli.main(); terminal.show_log(); "
         f"logging.getLogger('sealfed').info('%s', {ESCAPES!a}); raise OSError({ESCAPES!a})",
         env=os.environ | {"TTY_COMPATIBLE": on_terminal, "NO_COLOR": "1", "TERM": "dumb"},
     )

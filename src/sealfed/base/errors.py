@@ -49,6 +49,10 @@ class FederationError(SealfedError):
 class WriteError(SealfedError, OSError):
     """A file cannot be written, as on a full disk. Also an `OSError`, with the original `errno`."""
 
+    def __str__(self) -> str:
+        # OSError would drop the message as soon as a caller sets `filename`.
+        return str(self.args[0])
+
 
 class PrecisionError(SealfedError):
     """The decrypted mean would be off by more than 1%. Repeat the sum with fresh ranges.
