@@ -23,6 +23,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.lr=0.05."),
 ]
+ConfigFile = Annotated[Path | None, typer.Argument(help="A TOML file of settings.")]
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="A folder that provision made.")]
 OtherConfig = Annotated[Path | None, typer.Option("--config", help="In place of the kit's config.")]
 Record = Annotated[
@@ -52,7 +53,7 @@ def main(
 
 @app.command()
 def run(
-    config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
+    config: ConfigFile = None,
     overrides: Overrides = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run's folder; by default, under runs/.")
@@ -92,7 +93,7 @@ def run(
 
 @app.command()
 def plan(
-    config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
+    config: ConfigFile = None,
     overrides: Overrides = None,
     bandwidth: Annotated[float, typer.Option(metavar="MBIT/S", help="Of the server's link.")] = 100,
     tolerance: Annotated[float, typer.Option(help="ckks-classic's error for a value.")] = 1e-4,

@@ -180,3 +180,9 @@ def test_dates_get_one_treatment_however_they_are_saved(tmp_path, days):
 @pytest.mark.parametrize("name", ["patid", "SUBJID", "USUBJID", "pt_id"])
 def test_an_abbreviated_patient_number_is_an_identifier(schema_of, name):
     assert schema_of(visits(**{name: lambda n: n})).unused == {name: "an identifier"}
+
+
+@pytest.mark.parametrize(("filled", "unused"), [(1, {"dose": "too few values"}), (5, {})])
+def test_a_number_that_few_rows_hold_stays_local(schema_of, summed, filled, unused):
+    assert schema_of(visits(dose=[123.456] * filled + [None] * (ROWS - filled))).unused == unused
+    assert np.isclose(np.concatenate(summed), 123.456 * filled).any() == (not unused)

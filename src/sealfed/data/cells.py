@@ -16,7 +16,7 @@ from sealfed.base.errors import DataError
 from sealfed.base.wording import at, loosely
 from sealfed.config.settings import DataConfig
 
-RowIndices = NDArray[np.intp]
+Indices = NDArray[np.intp]  # Of rows, or of a column's distinct values.
 RowMask = NDArray[np.bool_]
 
 UNKNOWN = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?")
@@ -37,7 +37,7 @@ class Column:
 
     def __init__(self, cells: pd.Series, missing: Collection[Any] = ()) -> None:
         self.name, self.cells = str(cells.name), cells
-        self._missing = set(keys(pd.Series(list(missing), dtype=object)))
+        self._missing = set(keys(missing))
         numbers = _all_numbers(cells)
         self.all_numeric = numbers is not None
         if numbers is None:
@@ -63,7 +63,7 @@ class Column:
         return keys(self._texts)
 
     @cached_property
-    def codes(self) -> RowIndices:
+    def codes(self) -> Indices:
         """Each row's index among the distinct values, or -1 where it is missing."""
         is_missing = self._texts == ""
         if self._missing:
@@ -71,7 +71,7 @@ class Column:
         return self._per_row(np.where(is_missing, -1, np.arange(len(is_missing))), -1)
 
     @cached_property
-    def merged(self) -> tuple[RowIndices, NDArray[Any]]:
+    def merged(self) -> tuple[Indices, NDArray[Any]]:
         """As `codes` and `keys`, with the spellings of one value taken together."""
         codes, distinct = pd.factorize(self.keys)
         return np.append(codes, -1)[self.codes], distinct
@@ -123,11 +123,11 @@ class Column:
             self._matches[pattern] = self._per_row(np.asarray(found), False)
         return self._matches[pattern]
 
-    def keys_at(self, rows: RowIndices) -> list[str]:
+    def keys_at(self, rows: Indices) -> list[str]:
         """The distinct values of these rows."""
         return list(dict.fromkeys(self.keys[[c for c in np.unique(self.codes[rows]) if c >= 0]]))
 
-    def positions(self, known: list[str]) -> RowIndices:
+    def positions(self, known: list[str]) -> Indices:
         """Each row's index among the `known` keys, or -1."""
         found = pd.Index(known, dtype=object).get_indexer(self.keys)
         return np.asarray(np.append(found, -1)[self.codes])
@@ -157,7 +157,7 @@ class Column:
         return np.where(np.isnan(self.numbers), self.booleans, self.numbers)
 
     @cached_property
-    def _distinct(self) -> tuple[RowIndices, list[Any]]:
+    def _distinct(self) -> tuple[Indices, list[Any]]:
         try:
             codes, values = pd.factorize(self.cells)
         except TypeError:  # Lists and dicts.
@@ -175,9 +175,10 @@ class Column:
         return np.asarray(np.append(values, empty)[self._distinct[0]])
 
 
-def keys(values: pd.Series) -> NDArray[Any]:
+def keys(values: Collection[Any]) -> NDArray[Any]:
     """Values with one meaning get one key: "Male" and " male.", or 1, "1.0" and "01"."""
-    texts = values.astype(str).str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
+    series = values if isinstance(values, pd.Series) else pd.Series(list(values), dtype=object)
+    texts = series.astype(str).str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
     texts = texts.str.strip().str.replace(r"(\w\w)\.$", r"\1", regex=True).str[:_LONGEST_KEY]
     lower = texts.str.casefold()
     found = np.array(lower.mask(lower.str.fullmatch(_CASED), texts), object)
@@ -185,10 +186,6 @@ def keys(values: pd.Series) -> NDArray[Any]:
     exact = np.abs(numbers) < 1e15
     found[exact] = [f"{number + 0:.15g}" for number in numbers[exact]]
     return found
-
-
-def sorted_keys(values: Collection[Any]) -> list[str]:
-    return sorted(set(keys(pd.Series(list(values), dtype=object))))
 
 
 def _all_numbers(cells: pd.Series) -> Floats | None:

@@ -20,8 +20,8 @@ from sealfed.data.schema import Schema
 from sealfed.protection.encoding.lanes import MOST_SITES
 
 Batch = tuple[torch.Tensor, torch.Tensor]
-Inputs = Callable[[torch.Tensor], torch.Tensor]
-"""From row numbers to a batch."""
+Inputs = Callable[[torch.Tensor], torch.Tensor]  # From row indices to a batch.
+InputSchema = tuple[dict[str, Any], Tensors]  # The schema's fields for inputs, and their scaling.
 
 
 class Examples(ABC):

@@ -28,6 +28,8 @@ from sealfed.data.targets import Targets
 READING = {"columns", "rename", "label", "missing", "categories", "decimal", "encoding", "images"}
 UNSEEN_LABEL = "a label that no training row has"
 
+InputEncoder = TabularInputs | ImageInputs | TextInputs
+
 _CELEBA_SIZE, _SENT140_WORDS, _WORDS = 84, 25, 128
 
 
@@ -37,12 +39,9 @@ class FileData:
     def __init__(self, config: Config, own: str | None = None) -> None:
         data, label = config.data, config.data.label_column
         named = [*(data.features or ()), *(data.ignore or ()), *(data.categories or ())]
-        named += [
-            *data.levels,
-            *data.ranges,
-            *(data.text or ()),
-            *(set(data.missing) - {"*"} if isinstance(data.missing, dict) else ()),
-        ]
+        named += [*data.levels, *data.ranges, *(data.text or ())]
+        if isinstance(data.missing, dict):
+            named += set(data.missing) - {"*"}
         tables = partition.read(data, [label, *named])
         sources.require(tables[0].rows, [label, *named])
         self.pool = partition.divide(tables, config, label, own)
@@ -109,9 +108,7 @@ class FileData:
         }
 
 
-def inputs_for(
-    schema: Schema, table: pd.DataFrame, config: DataConfig
-) -> TabularInputs | ImageInputs | TextInputs:
+def inputs_for(schema: Schema, table: pd.DataFrame, config: DataConfig) -> InputEncoder:
     """New rows, as inputs of the kind that a model was trained on."""
     names = schema.features or []
     if schema.kind == "image":
@@ -121,9 +118,7 @@ def inputs_for(
     return TabularInputs(table, names, config)
 
 
-def _inputs(
-    table: pd.DataFrame, names: list[str], config: Config
-) -> TabularInputs | ImageInputs | TextInputs:
+def _inputs(table: pd.DataFrame, names: list[str], config: Config) -> InputEncoder:
     data, model = config.data, config.model.name
     if not names:
         raise DataError("The data has no column to learn from, beside the label and the site.")

@@ -4,18 +4,16 @@ import re
 from array import array
 from functools import cache
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 import xxhash
 
-from sealfed.base.arrays import Tensors
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.examples import Inputs
+from sealfed.data.examples import Inputs, InputSchema
 from sealfed.data.schema import Schema
 
 # Thai, kana and Chinese are written without spaces, so each character is a word.
@@ -32,17 +30,11 @@ class TextInputs:
         self._column, self._length, self._vocabulary = column, length, vocabulary
         self.names = [str(column.name)]
 
-    def agree(
-        self, site: SiteRows, budget: Budget | None
-    ) -> Summing[tuple[dict[str, Any], Tensors]]:
+    def agree(self, site: SiteRows, budget: Budget | None) -> Summing[InputSchema]:
         """The schema follows from the config alone, so no sum is needed."""
         yield from ()
-        return {
-            "kind": "text",
-            "shape": (self._length,),
-            "features": self.names,
-            "vocabulary": self._vocabulary,
-        }, {}
+        fields = {"kind": "text", "shape": (self._length,), "features": self.names}
+        return {**fields, "vocabulary": self._vocabulary}, {}
 
     def encoded(self, schema: Schema, *, warn: bool = False) -> Inputs:
         """The token ids of each text's first words, counted from 1 and padded with 0."""

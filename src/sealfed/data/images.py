@@ -14,15 +14,16 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from sealfed.base.arrays import Floats, Tensors
+from sealfed.base.arrays import Floats
 from sealfed.base.errors import DataError
 from sealfed.base.wording import at
 from sealfed.data import scaling
 from sealfed.data.agreement import scales, secure_sums
 from sealfed.data.agreement.budget import Budget
+from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.cells import RowIndices
-from sealfed.data.examples import Inputs
+from sealfed.data.cells import Indices
+from sealfed.data.examples import Inputs, InputSchema
 from sealfed.data.readers.layouts import IMAGES
 from sealfed.data.schema import Schema
 
@@ -58,9 +59,7 @@ class ImageInputs:
         self.names, self._folder, self._folders = [str(column.name)], folder, dict[str, Path]()
         self._decoded: dict[tuple[int, ...], torch.Tensor] = {}
 
-    def agree(
-        self, site: SiteRows, budget: Budget | None
-    ) -> secure_sums.Summing[tuple[dict[str, Any], Tensors]]:
+    def agree(self, site: SiteRows, budget: Budget | None) -> Summing[InputSchema]:
         """The fields of the schema that describe the inputs, and each channel's scaling."""
         shape = yield from self._shape(site.rows, private=bool(budget))
         inputs = self.encoded(Schema(shape, None))
@@ -77,7 +76,7 @@ class ImageInputs:
         fields = {"kind": "image", "shape": shape, "features": self.names}
         return fields, {"mean": torch.tensor(mean).float(), "std": torch.tensor(std).float()}
 
-    def _shape(self, rows: RowIndices, private: bool) -> secure_sums.Summing[tuple[int, ...]]:
+    def _shape(self, rows: Indices, private: bool) -> Summing[tuple[int, ...]]:
         """Images keep their size if all have the same and it is small. Only headers are read."""
         formats = np.zeros((len(rows), 3))
         for entry, row in zip(formats, rows.tolist(), strict=True):

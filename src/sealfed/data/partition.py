@@ -13,12 +13,12 @@ from sealfed.base.errors import ConfigError, DataError
 from sealfed.config.settings import Config, DataConfig
 from sealfed.data import hashing, splits, targets
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.cells import Column, RowIndices
+from sealfed.data.cells import Column, Indices
 from sealfed.data.readers import sources
 from sealfed.data.readers.sheets import ReadOptions
 from sealfed.data.readers.sources import LoadedTable
 
-Parts = dict[str, tuple[RowIndices, RowIndices]]
+Parts = dict[str, tuple[Indices, Indices]]
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Partition:
     table: pd.DataFrame
     sites: Parts
     left_out: Counter[str] = field(default_factory=Counter)
-    groups: RowIndices | None = None
+    groups: Indices | None = None
 
     def site_rows(self, site: str) -> SiteRows:
         return SiteRows(site, self.sites[site][0], self.groups)
@@ -144,7 +144,7 @@ def _own_rows(
 
 def _groups(
     table: pd.DataFrame, config: DataConfig, row_names: list[str] | None
-) -> tuple[RowIndices, list[str]]:
+) -> tuple[Indices, list[str]]:
     """Each row's group, and the groups' names if they have any. A row without one is its own."""
     if not config.group:
         return np.arange(len(table)), row_names or []
@@ -158,7 +158,7 @@ def _groups(
 
 def _by_site_name(
     table: pd.DataFrame, site_column: str | None, config: DataConfig, left_out: Counter[str]
-) -> dict[str, RowIndices]:
+) -> dict[str, Indices]:
     names = splits.names_in(table[site_column]) if site_column else splits.file_names(table)
     if (count := names.nunique()) < (config.sites or 2):
         where = f'Column "{site_column}" names' if site_column else "One site per file makes"
@@ -181,7 +181,7 @@ def _assign_test_rows(
     config: DataConfig,
     sites: list[str],
     left_out: Counter[str],
-) -> dict[str, RowIndices]:
+) -> dict[str, Indices]:
     """Assign a separate test set's rows to the sites that they name, or else evenly to all."""
     if len(sites) > 1 and not config.split and (site_column is None or site_column in test):
         names = splits.names_in(test[site_column]) if site_column else splits.file_names(test)

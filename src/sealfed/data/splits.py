@@ -9,7 +9,7 @@ from sealfed.base import seeds
 from sealfed.base.arrays import Floats
 from sealfed.base.errors import DataError
 from sealfed.config.settings import DataConfig
-from sealfed.data.cells import RowIndices
+from sealfed.data.cells import Indices
 from sealfed.data.readers import sources
 from sealfed.data.readers.layouts import SPLIT_NAMES
 
@@ -47,7 +47,7 @@ def file_names(table: pd.DataFrame) -> pd.Series:
     return pd.Series(np.array(names, object)[codes], table.index)
 
 
-def by_name(names: pd.Series, most: int | None = None) -> dict[str, RowIndices]:
+def by_name(names: pd.Series, most: int | None = None) -> dict[str, Indices]:
     """Each site's rows, largest site first. With `most`, only that many sites."""
     codes, values = pd.factorize(names, sort=True)
     sites = sorted(zip(values, _groups(codes), strict=True), key=lambda site: _order(*site))
@@ -55,20 +55,14 @@ def by_name(names: pd.Series, most: int | None = None) -> dict[str, RowIndices]:
 
 
 def at_random(
-    strata: RowIndices,
-    groups: RowIndices,
-    config: DataConfig,
-    seed: int,
-    draws: Floats | None = None,
-) -> dict[str, RowIndices]:
+    strata: Indices, groups: Indices, config: DataConfig, seed: int, draws: Floats | None = None
+) -> dict[str, Indices]:
     """An IID or Dirichlet split that keeps each group's rows together.
 
     With `draws`, a group's site depends only on its own random number.
     """
-    count, random = (
-        config.sites or _DEFAULT_SITES,
-        np.random.default_rng(seeds.derive(seed, "split")),
-    )
+    count = config.sites or _DEFAULT_SITES
+    random = np.random.default_rng(seeds.derive(seed, "split"))
     strata = strata[np.unique(groups, return_index=True)[1]]
     if count > len(strata):
         raise DataError(f"{len(strata)} rows cannot be split into {count} sites. Lower data.sites.")
@@ -82,7 +76,7 @@ def at_random(
     return {f"site-{n:0{digits}}": rows for n, rows in enumerate(_groups(assigned[groups]), 1)}
 
 
-def hold_out(rows: RowIndices, share: float, seed: int) -> tuple[RowIndices, RowIndices]:
+def hold_out(rows: Indices, share: float, seed: int) -> tuple[Indices, Indices]:
     """Training and test rows. At least one is left to train on."""
     shuffled = np.random.default_rng(seed).permutation(rows)
     held = min(round(share * len(rows)), len(rows) - 1)
@@ -94,13 +88,13 @@ def draws(names: list[str], purpose: str, seed: int) -> Floats:
     return np.array([seeds.derive(seed, purpose, name) / 2**63 for name in names])
 
 
-def _order(name: str, rows: RowIndices) -> tuple[int, float, str]:
+def _order(name: str, rows: Indices) -> tuple[int, float, str]:
     return -len(rows), int(name) if name.isdecimal() else np.inf, name
 
 
 def _dirichlet(
-    labels: RowIndices, count: int, alpha: float, random: np.random.Generator, draws: Floats | None
-) -> RowIndices:
+    labels: Indices, count: int, alpha: float, random: np.random.Generator, draws: Floats | None
+) -> Indices:
     """Divide each class in shares sampled from Dirichlet(alpha). Retry until no site is empty."""
     assigned, classes = np.empty_like(labels), _groups(labels)
     for _ in range(_DIRICHLET_TRIES):
@@ -118,5 +112,5 @@ def _dirichlet(
     )
 
 
-def _groups(codes: RowIndices) -> list[RowIndices]:
+def _groups(codes: Indices) -> list[Indices]:
     return np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from sealfed.base.arrays import Floats, Tensors
+from sealfed.base.arrays import Floats
 from sealfed.base.errors import DataError
 from sealfed.base.wording import listed, loosely
 from sealfed.config.settings import DataConfig
@@ -23,8 +22,8 @@ from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.agreement.site_checks import SiteChecks
 from sealfed.data.agreement.site_rows import SiteRows
 from sealfed.data.agreement.survey import ColumnSurvey
-from sealfed.data.cells import Column, RowIndices
-from sealfed.data.examples import Inputs
+from sealfed.data.cells import Column, Indices
+from sealfed.data.examples import Inputs, InputSchema
 from sealfed.data.schema import Feature, Schema, Typical
 
 log = logging.getLogger(__name__)
@@ -45,9 +44,7 @@ class TabularInputs:
         self.disclosed: dict[str, set[str]] = defaultdict(set)
         self._checked_sites: set[str] = set()
 
-    def agree(
-        self, site: SiteRows, budget: Budget | None
-    ) -> Summing[tuple[dict[str, Any], Tensors]]:
+    def agree(self, site: SiteRows, budget: Budget | None) -> Summing[InputSchema]:
         """The fields of the schema that describe the inputs, and their scaling."""
         self._checked_sites.add(site.name)
         # Sites may keep their columns in any order.
@@ -94,7 +91,7 @@ class TabularInputs:
         means, stds = [each.mean for each in ordered], [each.std for each in ordered]
         return fields, scaling.for_table(means, stds, width)
 
-    def check(self, schema: Schema, sites: Mapping[str, tuple[RowIndices, RowIndices]]) -> None:
+    def check(self, schema: Schema, sites: Mapping[str, tuple[Indices, Indices]]) -> None:
         """Warn of outliers, and check each site that took no part in agreeing on the schema."""
         every_row = {name: np.concatenate(parts) for name, parts in sites.items()}
         for feature in schema.columns:
@@ -153,6 +150,10 @@ class TabularInputs:
             return "empty"
         if name in self._named:
             return None
+        # The mean of a nearly empty column would give away its few values.
+        counts, min_rows = found.counts, self._config.min_category_rows
+        if not counts.words and 0 < counts.numbers < min(min_rows, counts.missing):
+            return "too few values"
         return found.exclusion or (personal_details.IDENTIFIER if found.mixes_codes else None)
 
     def _feature(self, name: str, found: ColumnSurvey) -> Feature:
@@ -174,7 +175,7 @@ class TabularInputs:
     ) -> Summing[tuple[dict[str, list[str]], dict[str, str]]]:
         """Each column's values, and the reason for each column that has none."""
         levels, min_rows = self._config.levels, self._config.min_category_rows
-        values = {name: cells.sorted_keys(levels[name]) for name in names if name in levels}
+        values = {name: sorted({*cells.keys(levels[name])}) for name in names if name in levels}
         if not (columns := {name: self._columns[name] for name in names if name not in levels}):
             return values, {}
         own = categories.candidates(columns, site, min_rows, self._named, budget)

@@ -18,7 +18,7 @@ from sealfed.data.agreement.scales import Scale
 from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.agreement.site_checks import SiteChecks
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.cells import Column, RowIndices, RowMask
+from sealfed.data.cells import Column, Indices, RowMask
 from sealfed.data.schema import Schema, Typical
 
 MOST_CLASSES = 10_000
@@ -32,9 +32,7 @@ def merged(labels: pd.Series, config: DataConfig) -> pd.Series:
     column = Column.of(labels.to_frame(), str(labels.name), config)
     _require_single_label(column)
     renamed = {
-        key: name
-        for name, values in (config.labels or {}).items()
-        for key in cells.keys(pd.Series(values, dtype=object))
+        key: name for name, values in (config.labels or {}).items() for key in cells.keys(values)
     }
     is_missing = (column.codes < 0) | column.holds(
         cells.UNKNOWN if column.words.any() else cells.BLANKS
@@ -43,11 +41,9 @@ def merged(labels: pd.Series, config: DataConfig) -> pd.Series:
         names = list(map(renamed.get, column.keys, column.spellings))
         labels = pd.Series(np.array([*names, None], object)[column.codes], labels.index)
         is_missing &= column.positions(list(renamed)) < 0
-    return (
-        labels.astype(object).mask(is_missing).rename(column.name)
-        if is_missing.any()
-        else labels.rename(column.name)
-    )
+    if is_missing.any():
+        labels = labels.astype(object).mask(is_missing)
+    return labels.rename(column.name)
 
 
 class Targets:
@@ -59,11 +55,11 @@ class Targets:
         self.disclosed: set[str] = set()
         self._checked_sites: set[str] = set()
         self._positions: dict[
-            tuple[str, ...], RowIndices
+            tuple[str, ...], Indices
         ] = {}  # All simulated sites ask for the same.
 
     @property
-    def strata(self) -> RowIndices:
+    def strata(self) -> Indices:
         """For a Dirichlet split: each row's class, or its decile of a regression target."""
         column = self._column
         if not np.isnan(column.numbers).any() and len(column.keys) > _FEW * 5:
@@ -96,7 +92,7 @@ class Targets:
     def classes_of(self, site: SiteRows, budget: Budget | None) -> Summing[dict[str, Any]]:
         """The schema's fields for classification: the labels, and each one's count of rows."""
         if self._config.classes:
-            keys = cells.keys(pd.Series(self._config.classes, dtype=object))
+            keys = cells.keys(self._config.classes)
             spellings = dict(zip(keys, self._config.classes, strict=True))
             labels = [spellings[key] for key in sorted(spellings, key=_order)]
         else:
@@ -117,14 +113,14 @@ class Targets:
         counts = [max(1, count) for count in counts]
         return {"label": self.name, "classes": len(labels), "labels": labels, "counts": counts}
 
-    def check(self, schema: Schema, sites: Mapping[str, tuple[RowIndices, RowIndices]]) -> None:
+    def check(self, schema: Schema, sites: Mapping[str, tuple[Indices, Indices]]) -> None:
         """Warn of outliers, and check each site that took no part in agreeing on the schema."""
         column, labels = self._column, schema.labels or []
         for name in sorted(sites.keys() - self._checked_sites):
             train, _ = sites[name]
             self._checks.unit(name, column, train, schema.typical)
             if labels and (unknown := np.count_nonzero(self.classes(labels)[train] < 0)):
-                known = list(cells.keys(pd.Series(labels, dtype=object)))
+                known = list(cells.keys(labels))
                 self._checks.unknown_labels(name, column, train, int(unknown), known)
         if schema.typical:
             every_row = {name: np.concatenate(parts) for name, parts in sites.items()}
@@ -139,15 +135,15 @@ class Targets:
         classes = self.classes(schema.labels or [])
         return torch.from_numpy(classes), classes >= 0
 
-    def classes(self, labels: list[Any]) -> RowIndices:
+    def classes(self, labels: list[Any]) -> Indices:
         """Each row's index among the labels, or -1."""
         known = tuple(map(str, labels))
         if known not in self._positions:
-            self._positions[known] = self._column.positions(list(cells.keys(pd.Series(known))))
+            self._positions[known] = self._column.positions(list(cells.keys(known)))
         return self._positions[known]
 
     def _is_regression(
-        self, rows: RowIndices, private: bool, tabular: bool
+        self, rows: Indices, private: bool, tabular: bool
     ) -> Summing[tuple[bool, int]]:
         """Whether the task is regression, and the number of sites."""
         column, config = self._column, self._config
@@ -188,7 +184,7 @@ class Targets:
         sites = next(count for spelling, count in found if spelling is None)
         found = [each for each in found if each[0] is not None]
         found.sort(key=lambda each: (each[1], -len(str(each[0]))))
-        keys = cells.keys(pd.Series([spelling for spelling, _ in found], dtype=object))
+        keys = cells.keys([spelling for spelling, _ in found])
         labels, others = dict[str, Any](), Counter(dict.fromkeys(own, -1))
         for key, (spelling, count) in zip(keys, found, strict=True):
             labels[key] = spelling

@@ -15,7 +15,7 @@ from sealfed.data.agreement import personal_details, private_stats, secure_sums
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.agreement.site_rows import SiteRows
-from sealfed.data.cells import UNKNOWN, Column, RowIndices
+from sealfed.data.cells import UNKNOWN, Column, Indices
 
 TOO_MANY = "too many different values for categories"
 RARE = "values that are rare, or particular to one site"
@@ -66,10 +66,7 @@ def candidates(
             )
         rare = sorted(frequency[name].keys() - common) if is_tiny else []
         if name not in named:
-            common, rare = (
-                personal_details.without_contacts(common),
-                personal_details.without_contacts(rare),
-            )
+            common, rare = map(personal_details.without_contacts, (common, rare))
         own[name] = Candidates(common, rare)
     return own
 
@@ -166,7 +163,7 @@ def _value_counts(column: Column, site: SiteRows, private: bool) -> dict[str, in
     }
 
 
-def _na_is_a_value(column: Column, rows: RowIndices) -> bool:
+def _na_is_a_value(column: Column, rows: Indices) -> bool:
     """R writes a missing value as NA, but among EU and AS it is North America, and Na is sodium."""
     spellings = {str(column.spellings[code]) for code in np.unique(column.codes[rows]) if code >= 0}
     others = spellings - {"NA"}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sealfed.base.arrays import Floats
-from sealfed.data.cells import Column, RowIndices
+from sealfed.data.cells import Column, Indices
 
 DETAILS, DATE, IDENTIFIER = REASONS = "a person's details", "a date", "an identifier"
 
@@ -73,7 +73,7 @@ class PersonalDataScreen:
             or (column.numbers > _FIRST_DAY).any()
         )
 
-    def exclusion(self, rows: RowIndices, min_rows: int = 1) -> Exclusion | None:
+    def exclusion(self, rows: Indices, min_rows: int = 1) -> Exclusion | None:
         """The reason, if any, to exclude the column. It takes at least `min_rows` filled rows."""
         if self._is_harmless:
             return None
@@ -91,9 +91,7 @@ class PersonalDataScreen:
             return Exclusion(IDENTIFIER, True)
         return self._check_text(rows, text_rows, min_rows) or self._check_numbers(numbers)
 
-    def _check_text(
-        self, rows: RowIndices, text_rows: RowIndices, min_rows: int
-    ) -> Exclusion | None:
+    def _check_text(self, rows: Indices, text_rows: Indices, min_rows: int) -> Exclusion | None:
         column = self._column
         if not len(text_rows):
             return None

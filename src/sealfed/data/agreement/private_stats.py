@@ -14,7 +14,7 @@ from sealfed.base.arrays import Floats
 from sealfed.data.agreement import secure_sums
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.cells import RowIndices
+from sealfed.data.cells import Indices
 from sealfed.data.schema import Typical
 
 # The histogram has bins of half an octave from 2^-16 to 2^40, for either sign.
@@ -28,7 +28,7 @@ _LOW_NOISE = (
 _PASSES = 3
 
 
-def counts(own: RowIndices, budget: Budget) -> Summing[list[int]]:
+def counts(own: Indices, budget: Budget) -> Summing[list[int]]:
     """The noisy sum of the sites' histograms.
 
     No count is put below the noise's standard deviation, so a weight of 1/count stays bounded.
@@ -46,7 +46,7 @@ def common(columns: Sequence[Mapping[str, int]], min_rows: int, budget: Budget) 
 
 
 def typical(
-    columns: Sequence[Floats], rows: RowIndices, budget: Budget
+    columns: Sequence[Floats], rows: Indices, budget: Budget
 ) -> Summing[tuple[list[Typical | None], Floats]]:
     """Each column's usual magnitude; then, as three rows, its mean, deviation and count of values.
 
@@ -75,7 +75,7 @@ def typical(
 
 
 def mean_and_std(
-    columns: Sequence[Floats], rows: RowIndices, start: Floats, budget: Budget
+    columns: Sequence[Floats], rows: Indices, start: Floats, budget: Budget
 ) -> Summing[Floats]:
     """If budget is left, each pass measures the values within a window, and then narrows it."""
     mean, std, filled = start

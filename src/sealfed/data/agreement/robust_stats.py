@@ -12,7 +12,7 @@ from sealfed.base.arrays import Floats
 from sealfed.data import scaling
 from sealfed.data.agreement import secure_sums
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.cells import RowIndices
+from sealfed.data.cells import Indices
 from sealfed.data.schema import Typical
 
 _SAMPLED_ROWS = 10_000
@@ -29,7 +29,7 @@ _PASSES, _BINS = 3, 32
 _RESOLUTION = 0.0055  # One step, as a share of a value.
 
 
-def sample(column: Floats, rows: RowIndices) -> Floats:
+def sample(column: Floats, rows: Indices) -> Floats:
     """A sorted sample of a site's values, without zeros, which often mean "none" in any unit."""
     values = column[rows[:: 1 + len(rows) // _SAMPLED_ROWS]]
     return np.sort(values[(values != 0) & ~np.isnan(values)])
@@ -44,7 +44,7 @@ def size_and_spread(values: Floats) -> tuple[float, float]:
 
 
 def typical(
-    columns: Sequence[Floats], rows: RowIndices, sites: int
+    columns: Sequence[Floats], rows: Indices, sites: int
 ) -> Summing[tuple[list[Typical | None], Floats]]:
     """For each column, what most sites' values are like, and its fence as [low, high]."""
     points, sizes, spreads = list[Floats](), list[Floats](), list[Floats]()
@@ -71,7 +71,7 @@ def typical(
     ], fences
 
 
-def mean_and_std(columns: Sequence[Floats], rows: RowIndices, fences: Floats) -> Summing[Floats]:
+def mean_and_std(columns: Sequence[Floats], rows: Indices, fences: Floats) -> Summing[Floats]:
     """A row of means and one of deviations. Zeros count if they are within the fence, or common."""
     own = np.zeros((4, len(columns)))
     for index, (column, (low, high)) in enumerate(zip(columns, fences, strict=True)):
@@ -104,12 +104,12 @@ def _quantiles(queries: Sequence[tuple[Floats, float]], sites: int) -> Summing[F
     return np.where(totals > 0, _off_grid(found), 0)
 
 
-def _on_grid(values: Floats) -> RowIndices:
+def _on_grid(values: Floats) -> Indices:
     steps = np.rint(_STEPS * (np.log2(np.abs(values)) + _OCTAVES)).clip(1, _ZERO - 1)
     return np.asarray(_ZERO + np.sign(values) * steps, int)
 
 
-def _off_grid(indices: RowIndices) -> Floats:
+def _off_grid(indices: Indices) -> Floats:
     magnitudes = np.exp2(np.abs(indices - _ZERO) / _STEPS - _OCTAVES)
     # Platforms differ in the last bit of a power, and all sites must get the same numbers.
     return np.asarray(np.sign(indices - _ZERO) * magnitudes.astype(np.float32), np.float64)

@@ -9,7 +9,7 @@ from sealfed.base.arrays import Floats
 from sealfed.data.agreement import private_stats, robust_stats
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.cells import RowIndices
+from sealfed.data.cells import Indices
 from sealfed.data.schema import Typical
 
 _STDS_IN_A_RANGE = 4
@@ -28,7 +28,7 @@ class Scale:
 
 def scales(
     columns: Sequence[Floats],
-    rows: RowIndices,
+    rows: Indices,
     sites: int,
     budget: Budget | None,
     check: Callable[[int, Typical | None], None],

@@ -10,7 +10,7 @@ from sealfed.base.errors import DataError
 from sealfed.base.wording import at, listed, loosely
 from sealfed.config.settings import DataConfig
 from sealfed.data.agreement import robust_stats
-from sealfed.data.cells import Column, RowIndices
+from sealfed.data.cells import Column, Indices
 from sealfed.data.schema import Typical
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class SiteChecks:
         self._accepted = set(map(loosely, config.accept_differences))
         self._are_real_sites = not config.split
 
-    def unit(self, site: str, column: Column, rows: RowIndices, typical: Typical | None) -> None:
+    def unit(self, site: str, column: Column, rows: Indices, typical: Typical | None) -> None:
         """Stop a site whose numbers look as if they were in another unit."""
         if typical is None or not self._applies(column):
             return
@@ -42,7 +42,7 @@ class SiteChecks:
                 + _how_to_accept(column)
             )
 
-    def outliers(self, sites: Mapping[str, RowIndices], column: Column, typical: Typical) -> None:
+    def outliers(self, sites: Mapping[str, Indices], column: Column, typical: Typical) -> None:
         """Warn of cells that are far from all others, such as 9999 for a missing value."""
         if loosely(column.name) in self._accepted:
             return
@@ -70,7 +70,7 @@ class SiteChecks:
         self,
         site: str,
         column: Column,
-        rows: RowIndices,
+        rows: Indices,
         own: Collection[str],
         others: Collection[str],
     ) -> None:
@@ -79,14 +79,12 @@ class SiteChecks:
             raise _other_labels(site, column, own, others)
 
     def unknown_labels(
-        self, site: str, column: Column, rows: RowIndices, unknown: int, known: Collection[str]
+        self, site: str, column: Column, rows: Indices, unknown: int, known: Collection[str]
     ) -> None:
         """For a site that joins late, or labels that the config lists. A few rows are left out."""
         own = column.keys_at(rows)
-        if (
-            unknown > max(1, _MAX_UNKNOWN * len(rows))
-            and loosely(column.name) not in self._accepted
-        ):
+        is_accepted = loosely(column.name) in self._accepted
+        if unknown > max(1, _MAX_UNKNOWN * len(rows)) and not is_accepted:
             raise _other_labels(site, column, own, known)
         self.labels(site, column, rows, own, known)
 

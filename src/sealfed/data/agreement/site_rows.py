@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from sealfed.data.cells import RowIndices
+from sealfed.data.cells import Indices
 
 
 @dataclass(frozen=True)
 class SiteRows:
     name: str
-    rows: RowIndices  # Its training rows.
-    groups: RowIndices | None = None  # With data.group, the group of each row of the table.
+    rows: Indices  # Its training rows.
+    groups: Indices | None = None  # With data.group, the group of each row of the table.

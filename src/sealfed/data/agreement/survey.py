@@ -8,7 +8,7 @@ import numpy as np
 from sealfed.data.agreement import personal_details, secure_sums
 from sealfed.data.agreement.personal_details import PersonalDataScreen
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.cells import Column, RowIndices
+from sealfed.data.cells import Column, Indices
 
 _FEW = 10
 _SAMPLED_ROWS = 200  # Rows that are enough to tell whether values repeat.
@@ -58,9 +58,7 @@ class ColumnSurvey(NamedTuple):
 
 
 def take(
-    columns: Sequence[tuple[Column, PersonalDataScreen, int]],
-    rows: RowIndices,
-    min_rows: int | None,
+    columns: Sequence[tuple[Column, PersonalDataScreen, int]], rows: Indices, min_rows: int | None
 ) -> Summing[tuple[list[ColumnSurvey], int]]:
     """Survey the columns, each given with its position. Also returns the number of sites.
 
@@ -94,7 +92,7 @@ def take(
     return surveys, sites
 
 
-def _count(column: Column, position: int, rows: RowIndices) -> CellCounts:
+def _count(column: Column, position: int, rows: Indices) -> CellCounts:
     numbers = column.numbers[rows]
     numbers, words = numbers[~np.isnan(numbers)], rows[column.words[rows]]
     booleans = int(np.count_nonzero(column.booleans[rows] >= 0))

@@ -38,7 +38,7 @@ class _PendingRequest:
 
 
 @dataclass
-class _Connection:
+class _SiteState:
     session: str | None = None
     last_seen: float = -float("inf")
     late: bool = False  # Still working on a request whose deadline has passed.
@@ -47,7 +47,7 @@ class _Connection:
 
 class Mailbox:
     def __init__(self, sites: Collection[str], config: DeployConfig) -> None:
-        self._connections, self._config = {name: _Connection() for name in sorted(sites)}, config
+        self._sites, self._config = {name: _SiteState() for name in sorted(sites)}, config
         self._pending: dict[str, _PendingRequest] = {}
         self._changed, self._open = threading.Condition(), True
 
@@ -55,7 +55,7 @@ class Mailbox:
         with self._changed:
             waiting = {name: _PendingRequest(message) for name in sites if self._is_present(name)}
             for name, request in waiting.items():
-                self._connections[name].request = self._pending[request.token] = request
+                self._sites[name].request = self._pending[request.token] = request
             self._changed.notify_all()
         deadline = time.monotonic() + self._config.deadline
         try:
@@ -70,9 +70,7 @@ class Mailbox:
         """Each site that can take a message, with its session, which is new when it restarts."""
         with self._changed:
             return {
-                name: connection.session
-                for name, connection in self._connections.items()
-                if self._is_present(name)
+                name: site.session for name, site in self._sites.items() if self._is_present(name)
             }
 
     def close(self) -> None:
@@ -83,30 +81,24 @@ class Mailbox:
     def heartbeat(self, name: str, session: str, starting: bool) -> bool:
         """Record that a site is alive. False if a newer process has replaced this session."""
         with self._changed:
-            connection = self._connections[name]
-            if connection.session != session:
-                if connection.session is not None and not starting:
+            site = self._sites[name]
+            if site.session != session:
+                if site.session is not None and not starting:
                     return False
-                connection.session, connection.request = session, None
+                site.session, site.request = session, None
                 self._changed.notify_all()
-            connection.last_seen = time.monotonic()
+            site.last_seen = time.monotonic()
             return True
 
     def poll(self, name: str) -> tuple[str, int] | None:
         """Wait briefly for a site's next request, and return its token and length."""
-        connection = self._connections[name]
+        site = self._sites[name]
         with self._changed:
-            session, connection.late = connection.session, False
-            self._long_poll(
-                lambda: connection.request is not None and not connection.request.answered
-            )
-            if (
-                connection.session != session
-                or connection.request is None
-                or connection.request.answered
-            ):
+            session, site.late = site.session, False
+            self._long_poll(lambda: site.request is not None and not site.request.answered)
+            if site.session != session or site.request is None or site.request.answered:
                 return None
-            return connection.request.token, len(connection.request.message)
+            return site.request.token, len(site.request.message)
 
     def read(self, token: str, start: int) -> bytes:
         """One chunk of a request."""
@@ -139,9 +131,9 @@ class Mailbox:
                 for name, request in list(waiting.items()):
                     if request.answered:
                         return name
-                    connection, overdue = self._connections[name], time.monotonic() > deadline
-                    if connection.request is not request or not self._is_present(name) or overdue:
-                        connection.late = overdue and connection.request is request
+                    site, overdue = self._sites[name], time.monotonic() > deadline
+                    if site.request is not request or not self._is_present(name) or overdue:
+                        site.late = overdue and site.request is request
                         self._discard(name, waiting)
                 if not waiting:
                     return None
@@ -150,16 +142,14 @@ class Mailbox:
     def _discard(self, name: str, waiting: dict[str, _PendingRequest]) -> None:
         with self._changed:
             request = self._pending.pop(waiting.pop(name).token)
-            if self._connections[name].request is request:
-                self._connections[name].request = None
+            if self._sites[name].request is request:
+                self._sites[name].request = None
             request.reply = None
             self._changed.notify_all()
 
     def _is_present(self, name: str) -> bool:
-        connection = self._connections[name]
-        return (
-            time.monotonic() - connection.last_seen < self._config.silence and not connection.late
-        )
+        site = self._sites[name]
+        return time.monotonic() - site.last_seen < self._config.silence and not site.late
 
     def _has_room(self, size: int) -> bool:
         held = [
