@@ -19,7 +19,7 @@ from sealfed.learning.language import lora_state
 from sealfed.learning.language.adapter import Adapter
 from sealfed.learning.language.generator import TextGenerator
 from sealfed.learning.language.passages import Passage, Passages
-from sealfed.learning.language.pretrained import Base
+from sealfed.learning.language.pretrained import BaseModelInfo
 from sealfed.methods.cka_lora import server_svd
 from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import Setup, StudyDraft
@@ -61,7 +61,7 @@ class Tokens(PythonData):
 
 
 class Shapes(TextGenerator):
-    def rehearse(self, examples):
+    def check_examples(self, examples):
         pass
 
     def train(self, start, *options):
@@ -79,7 +79,9 @@ def one_round(model, method):
     adapter.load(
         lora_state.tensors({name: lowrank.truncated(factors(32), 32, 0) for name in adapter.layers})
     )
-    trainer = Shapes(adapter, Base("", None, 0, 0, torch.float32), config, Schema((), None))
+    trainer = Shapes(
+        adapter, BaseModelInfo("", None, 0, 0, torch.float32), config, Schema((), None)
+    )
     setup = Setup(config, trainer, RANKS)
     draft = StudyDraft(config, Tokens(), methods.resolve(config.method.name), lambda schema: setup)
     return Simulation(draft).run(time.perf_counter()).summary

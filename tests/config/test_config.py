@@ -25,6 +25,13 @@ from sealfed import Config, ConfigError
         ("rounds", "is not KEY=VALUE"),
         ("model.name=resnet18", "mlp, cnn, leaf-femnist, leaf-celeba, lstm, leaf-sent140"),
         ("model.name=xgboost", "mlp, cnn, leaf-femnist, leaf-celeba, lstm, leaf-sent140"),
+        ("model.name=xgboost", 'There is no model "xgboost". Use one of mlp, '),
+        ("data.classes=1", "1 is not a number of classes from 2 to 100,000"),
+        ("data.classes=1000000000000", "is not a number of classes"),
+        ("data.classes=true", "data.classes is True"),
+        ("method.lamda=1", 'Did you mean "method.lambda"?'),
+        ("method.decay=2", "method.decay is 2, but it should be less than or equal to 1"),
+        ("method.shares=[0,0,0]", "method: shares are all 0"),
         ("model.name=perceptron", "mlp, cnn, leaf-femnist, leaf-celeba, lstm, leaf-sent140"),
     ],
 )
@@ -38,6 +45,10 @@ def test_a_bad_setting_is_named(override, message):
 def test_all_problems_are_reported_at_once():
     with pytest.raises(ConfigError, match=r"(?s)rounds is -1.*train\.lrr"):
         Config(rounds=-1, train={"lrr": 1})
+
+
+def test_a_count_of_classes_stands_for_the_numbers_from_zero():
+    assert Config(data={"classes": 3}).data.classes == [0, 1, 2]
 
 
 def test_encryption_is_the_default():

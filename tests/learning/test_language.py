@@ -94,7 +94,7 @@ def test_batched_answers_are_those_written_one_by_one(llama):
     prompts = [tokenizer(text).input_ids for text in ("a", "a longer one", "middle")]
     alone = [model.generate(torch.tensor([p]), max_new_tokens=6)[0, len(p) :] for p in prompts]
     expected = [tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in alone]
-    assert study.trainer.write(prompts) == expected
+    assert study.trainer.generate(prompts) == expected
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import sealfed
 from sealfed import ConfigError
 from sealfed.learning import models
 from sealfed.learning.dp import accountant, noise
-from sealfed.learning.dp.account import Use
+from sealfed.learning.dp.account import PrivacyEvent
 
 
 def private(method="fedavg", rounds=2, privacy=None, **options):
@@ -94,7 +94,7 @@ def test_epsilon_bounds_the_exact_one_of_the_gaussian_mechanism():
         )
 
     exact = optimize.brentq(lambda epsilon: delta(epsilon) - 1e-5, 0, 10)
-    assert exact < accountant.epsilon((Use(8.0, 1.0, 16),), 1e-5) < 1.15 * exact
+    assert exact < accountant.epsilon((PrivacyEvent(8.0, 1.0, 16),), 1e-5) < 1.15 * exact
 
 
 @pytest.mark.parametrize("method", ["fedavg", "ditto", "finetune", "fedper", "local"])
@@ -141,7 +141,7 @@ def test_an_adapter_trains_privately(llama, method):
     settings = tiny.settings(llama, method, privacy={"noise": 0.01}, train={"steps": 4})
     summary = sealfed.run(settings, sites=tiny.colour_sites()).summary
     assert summary["global"]["loss"] < summary["base"]["loss"]
-    spent = accountant.epsilon((Use(0.01, 4 / 6, 8),), 1e-5)
+    spent = accountant.epsilon((PrivacyEvent(0.01, 4 / 6, 8),), 1e-5)
     assert summary["privacy"]["sites"]["north"] == spent
 
 

@@ -15,6 +15,7 @@ from sealfed.config.registry import plugin_parts
 from sealfed.config.settings import Config
 
 Terms = dict[str, Any]
+"""Settings and digests that two parties, or a run and its resumption, must have in common."""
 
 # How a machine does its work, which changes the result by no more than rounding.
 _EXECUTION_SETTINGS = (
@@ -28,10 +29,14 @@ _EXECUTION_SETTINGS = (
 _READING = ("columns", "rename", "encoding", "decimal", "sheet", "missing", "label", "ignore")
 _DIVIDING = ("site", "split", "sites", "alpha", "test_share", "group")
 _CHOICES = ("labels", "accept_differences", "min_category_rows", "split_by")
-_OWN = (*(f"data.{key}" for key in _READING + _DIVIDING + _CHOICES), "model.dtype", "eval.shots")
+_SITE_SPECIFIC = (
+    *(f"data.{key}" for key in _READING + _DIVIDING + _CHOICES),
+    "model.dtype",
+    "eval.shots",
+)
 
-_SERVERS = ("rounds", "seed", "fraction", "min_sites", "protection")
-_LIBRARIES = ("sealfed", "torch")  # Their code changes with an upgrade, so names stand for it.
+_SERVER_SETTINGS = ("rounds", "seed", "fraction", "min_sites", "protection")
+_LIBRARIES = ("sealfed", "torch")  # Known by name, since an upgrade changes their code.
 _DEEPEST = 6
 
 
@@ -53,23 +58,24 @@ def of_run(config: Config) -> Terms:
 
 
 def of_sites(config: Config) -> Terms:
-    return {key: value for key, value in of_run(config).items() if key not in _OWN}
+    """What all sites must share: the run's terms, less each site's own way to read its data."""
+    return {key: value for key, value in of_run(config).items() if key not in _SITE_SPECIFIC}
 
 
 def of_code(**given: Any) -> Terms:
-    """Of a model, loss or method that came from Python. Bytecode is compared within a version."""
+    """Digests of a model, loss or method from Python. Bytecode is compared within a version."""
     found: Terms = {}
     for part, value in given.items():
         name = getattr(value, "__name__", type(value).__name__)
         found[f"{part}="] = value if isinstance(value, str | None) else name
         python = "Python {}.{}".format(*sys.version_info)
-        found[f"the code of {part}= in {python}"] = digest(_traits(value, _DEEPEST))
+        found[f"the code of {part}= in {python}"] = digest(_fingerprint(value, _DEEPEST))
     return found
 
 
 def for_server(config: Config) -> Config:
-    """The config less all that a server can do without."""
-    kept: dict[str, Any] = dict.fromkeys([*_SERVERS, "deploy"], True)
+    """The config with only the settings that a server needs."""
+    kept: dict[str, Any] = dict.fromkeys([*_SERVER_SETTINGS, "deploy"], True)
     settings = config.model_dump(include=kept)
     if for_clear_steps := _clear_step_settings(config):
         settings["method"] = for_clear_steps
@@ -80,7 +86,7 @@ def for_server(config: Config) -> Config:
 
 def of_server(config: Config) -> Terms:
     """What a site and the server must agree on."""
-    found = flat(config.model_dump(include=set(_SERVERS)), depth=1)
+    found = flat(config.model_dump(include=set(_SERVER_SETTINGS)), depth=1)
     return found | {"the steps in clear": _clear_step_settings(config)}
 
 
@@ -92,7 +98,7 @@ def _clear_step_settings(config: Config) -> dict[str, Any] | None:
 
 
 def known_to(stored: Mapping[str, Any], terms: Terms) -> Terms:
-    """Less what a later release has added: kinds of fingerprint, and settings at their defaults."""
+    """Drop the terms that an older release did not store: new digests, and unchanged defaults."""
     defaults = flat(Config().model_dump(), depth=1) | {"data.split_by": "position"}
     kinds = set(map(_kind, stored))
     return {
@@ -110,7 +116,7 @@ def changes(terms: Terms, stored: Mapping[str, Any], where: str) -> str:
 
 
 def differences(here: Mapping[str, Any], there: Mapping[str, Any], where: str) -> str:
-    """Empty if there are none."""
+    """The first few terms that differ, as a phrase. It is empty if there are none."""
     odd = [key for key in {**here, **there} if here.get(key) != there.get(key)]
     return "; ".join(
         f"{key} is {here.get(key, 'absent')!r} here and {there.get(key, 'absent')!r} {where}"
@@ -122,7 +128,7 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
-def _traits(value: Any, depth: int) -> Any:
+def _fingerprint(value: Any, depth: int) -> Any:
     """What tells code from other code in any process: its instructions and its fixed values.
 
     Lists, dicts and variables that the code assigns are left out, since a run may change them.
@@ -135,8 +141,8 @@ def _traits(value: Any, depth: int) -> Any:
     if not depth or not (callable(value) or isinstance(value, tuple | CodeType)):
         fields = getattr(value, "__dataclass_fields__", {}) if depth else {}
         names = [name for name, field in fields.items() if field.metadata.get("digested", True)]
-        return [type(value).__name__, *(_traits(getattr(value, n), depth - 1) for n in names)]
-    return [_traits(part, depth - 1) for part in _parts(value)]
+        return [type(value).__name__, *(_fingerprint(getattr(value, n), depth - 1) for n in names)]
+    return [_fingerprint(part, depth - 1) for part in _parts(value)]
 
 
 def _parts(value: Any) -> list[Any]:
@@ -148,7 +154,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.func, *value.args, *sorted(value.keywords.items())]
     if isinstance(value, MethodType):
         return [value.__func__]
-    if isinstance(value, FunctionType | type) and _is_a_librarys(value):
+    if isinstance(value, FunctionType | type) and _is_library_code(value):
         return [value.__name__]
     if isinstance(value, FunctionType):
         code = value.__code__
@@ -167,7 +173,7 @@ def _is_bound(cell: CellType) -> bool:
     return cell != CellType()
 
 
-def _is_a_librarys(value: FunctionType | type) -> bool:
+def _is_library_code(value: FunctionType | type) -> bool:
     return (value.__module__ or "").partition(".")[0] in _LIBRARIES
 
 

@@ -1,4 +1,4 @@
-"""Settings as nested dicts, before they are checked: read, overridden and anchored."""
+"""Settings as nested dicts, before they are checked: reading, overrides and absolute paths."""
 
 import glob
 import re
@@ -11,8 +11,12 @@ from sealfed.base.errors import ConfigError
 from sealfed.base.nesting import DEEPEST, TOO_DEEP, is_too_deep
 from sealfed.config.registry import METHODS, model_names, plugin_parts
 
-# In its section, an override of one of a pair replaces the other.
-_RIVALS = {"train": {"epochs", "steps"}, "data": {"site", "split"}, "privacy": {"epsilon", "noise"}}
+# Overriding one key of a pair removes the other from its section.
+_EXCLUSIVE = {
+    "train": {"epochs", "steps"},
+    "data": {"site", "split"},
+    "privacy": {"epsilon", "noise"},
+}
 
 # The memory that tomllib takes grows with the square of a dotted key's length.
 _KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
@@ -87,11 +91,11 @@ def flat(settings: Mapping[str, Any], depth: int = DEEPEST) -> dict[str, Any]:
 def merged(
     base: Mapping[str, Any], changes: Mapping[str, Any], within: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """`within` is the path of keys that leads to these tables."""
+    """Merge `changes` into `base`, table by table. `within` is the keys that lead to them."""
     # A sweep's cases and lists have sections too. Other inner tables hold the user's own keys.
     is_section = len(within) == 1 or (within[:1] == ("sweep",) and "method" not in within)
-    rivals = _RIVALS.get(within[-1], set()) if is_section else set()
-    replaced = rivals if rivals & changes.keys() else set()
+    exclusive = _EXCLUSIVE.get(within[-1], set()) if is_section else set()
+    replaced = exclusive if exclusive & changes.keys() else set()
     result = {key: value for key, value in base.items() if key not in replaced}
     for key, value in changes.items():
         tables = isinstance(value, dict) and isinstance(base.get(key), dict)

@@ -129,7 +129,7 @@ class DataConfig(Section):
     split_by: Literal["position", "content"] | None = None
 
     @pydantic.model_validator(mode="after")
-    def _one_way_to_sites(self) -> Self:
+    def _check_sites_and_labels(self) -> Self:
         if self.site and self.split:
             raise ValueError("site and split both say how to form the sites. Keep one of them.")
         if self.site == self.label_column:
@@ -174,7 +174,7 @@ class TrainConfig(Section):
     workers: int | None = Field(default=None, ge=1, le=1024)
 
     @pydantic.model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _epochs_or_steps(self) -> Self:
         if self.epochs and self.steps:
             raise ValueError("epochs and steps both say how long to train. Keep one of them.")
         if self.momentum and self.optimizer != "sgd":
@@ -199,7 +199,7 @@ class PrivacyConfig(Section):
     statistics_share: float = Field(default=0.15, gt=0, le=0.5)
 
     @pydantic.model_validator(mode="after")
-    def _one_aim(self) -> Self:
+    def _epsilon_or_noise(self) -> Self:
         if self.epsilon and self.noise:
             raise ValueError("epsilon and noise both say how much noise to add. Keep one of them.")
         if self.clip != 1 and not self.on:
@@ -228,7 +228,17 @@ class DeployConfig(Section):
 
 
 class Config(Section):
-    """Build one from nested dicts, as in `Config(rounds=5, method={"name": "fedper"})`."""
+    """A study's settings, checked and immutable. docs/config.md describes each key.
+
+    Example:
+        `Config(rounds=5, method={"name": "fedper"})`
+
+    Args:
+        **settings: The keys of a config file, with a dict for each of its tables.
+
+    Raises:
+        ConfigError: With a line for each setting that is unknown, invalid or in conflict.
+    """
 
     rounds: PositiveInt = 30
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -244,7 +254,7 @@ class Config(Section):
     protection: ProtectionConfig = ProtectionConfig()
     privacy: PrivacyConfig = PrivacyConfig()
     deploy: DeployConfig = DeployConfig()
-    sweep: SweepConfig = Field(default=SweepConfig(), exclude=True)  # No part of any one run.
+    sweep: SweepConfig = Field(default=SweepConfig(), exclude=True)  # Not a single run's.
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -295,19 +305,29 @@ class Config(Section):
 
     @classmethod
     def load(cls, path: str | Path | None = None, overrides: Iterable[str] = ()) -> Self:
-        """Read a TOML file, or the demo's settings, and apply "key=value" overrides.
+        """Read a config file.
 
-        Paths in the file are relative to it, and those in overrides to the working folder.
+        Args:
+            path: A TOML file, whose paths are relative to it. None gives the demo's settings.
+            overrides: As in "train.lr=0.1". Their paths are relative to the working folder.
+
+        Returns:
+            The checked settings.
+
+        Raises:
+            ConfigError: If the file cannot be read, or a setting is wrong.
         """
         settings = dict(DEMO) if path is None else read(Path(path))
         return cls.changed(settings, overrides)
 
     @classmethod
     def changed(cls, settings: Mapping[str, Any], overrides: Iterable[str]) -> Self:
+        """From nested dicts, with "key=value" overrides applied."""
         return cls(**changed(settings, overrides))
 
     @classmethod
     def of(cls, source: "Self | Mapping[str, Any] | str | Path | None") -> Self:
+        """From whatever `sealfed.run` takes as its config."""
         if isinstance(source, Mapping):
             return cls(**source)
         return cls.load(source) if isinstance(source, str | Path | None) else source
@@ -317,7 +337,7 @@ class Config(Section):
         return self.with_defaults(max(2, min(self.min_sites, sites)), "content")
 
     def with_defaults(self, min_sites: int, split_by: str) -> Self:
-        """With these two settings, unless they are set already. The split is only for privacy."""
+        """Fill in min_sites and, under differential privacy, data.split_by, unless they are set."""
         if "min_sites" in self.model_fields_set:
             min_sites = self.min_sites
         data = self.data

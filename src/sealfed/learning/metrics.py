@@ -1,4 +1,4 @@
-"""Scores beside the loss, from counts that add up across sites, so that no prediction is shared."""
+"""Metrics from counts that add up across sites, so that no prediction is shared."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ _WIDEST_ODDS = 64.0
 
 
 def class_sums(logits: torch.Tensor, labels: torch.Tensor, final: bool) -> Sums:
-    """The tables take several ciphertexts, so only the last scores have them."""
+    """The tables take several ciphertexts, so only the final evaluation has them."""
     guesses, classes = logits.argmax(1), logits.shape[1]
     right = guesses == labels
     sums: Sums = {"classified": len(labels), "correct": int(right.sum())}

@@ -49,17 +49,17 @@ def leaf_celeba(shape: Shape, classes: int) -> nn.Module:
 
 
 def lstm(vocabulary: int, classes: int) -> nn.Module:
-    return _classifier(_Reader(vocabulary, 32, layers=1, pooled=True), nn.Linear(32, classes))
+    return _classifier(_LstmEncoder(vocabulary, 32, layers=1, pooled=True), nn.Linear(32, classes))
 
 
 def leaf_sent140(vocabulary: int, classes: int) -> nn.Module:
     """LEAF's model: 174,786 parameters and the embedding, which here is learnt and not GloVe's."""
-    body = nn.Sequential(_Reader(vocabulary, 100, layers=2, pooled=False), nn.Linear(100, 128))
+    body = nn.Sequential(_LstmEncoder(vocabulary, 100, layers=2, pooled=False), nn.Linear(100, 128))
     return _classifier(body, nn.Linear(128, classes))
 
 
-class _Reader(nn.Module):
-    """From word numbers, padded with 0, to an LSTM's last state or to the mean of its states."""
+class _LstmEncoder(nn.Module):
+    """From token ids, padded with 0, to an LSTM's last state or to the mean of its states."""
 
     def __init__(self, vocabulary: int, width: int, layers: int, pooled: bool) -> None:
         super().__init__()

@@ -8,14 +8,14 @@ from torch.optim.sgd import sgd
 
 from sealfed.config.settings import TrainConfig
 
-Step = Callable[[float], None]
+OptimizerStep = Callable[[float], None]
 
 
-def build(config: TrainConfig, parameters: list[nn.Parameter]) -> Step:
+def build(config: TrainConfig, parameters: list[nn.Parameter]) -> OptimizerStep:
     return (_adamw if config.optimizer == "adamw" else _sgd)(config, parameters)
 
 
-def _adamw(config: TrainConfig, parameters: list[nn.Parameter]) -> Step:
+def _adamw(config: TrainConfig, parameters: list[nn.Parameter]) -> OptimizerStep:
     optimizer = torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
 
     def step(lr: float) -> None:
@@ -25,7 +25,7 @@ def _adamw(config: TrainConfig, parameters: list[nn.Parameter]) -> Step:
     return step
 
 
-def _sgd(config: TrainConfig, parameters: list[nn.Parameter]) -> Step:
+def _sgd(config: TrainConfig, parameters: list[nn.Parameter]) -> OptimizerStep:
     """In its functional form, since the class imports torch's compiler, which takes seconds."""
     momenta: dict[torch.Tensor, torch.Tensor | None] = {}
 

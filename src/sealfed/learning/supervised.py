@@ -33,10 +33,10 @@ class Supervised(Trainer):
         if isinstance(loss, nn.Module):
             loss.to(self.device)
         self._dtype = next(iter(self.weights.parameters.values())).dtype
-        self._classes = 0  # As the rehearsal finds, so that a site with no test rows knows it too.
+        self._classes = 0  # Set by `check_examples`, so a site with no test rows knows it too.
 
     @torch.no_grad()
-    def rehearse(self, examples: Examples) -> None:
+    def check_examples(self, examples: Examples) -> None:
         self.model.eval()
         inputs, targets = self._place(examples, examples.trial_rows())
         outputs = self.model(inputs)

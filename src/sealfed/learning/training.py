@@ -56,7 +56,7 @@ class TrainingOptions:
 
 
 class Trainer(ABC):
-    """The loop. A subclass says what the loss and the scores are."""
+    """The training loop. A subclass defines the loss and the scores."""
 
     loss_by_row = False  # Whether a batch's loss is known to be the mean of its rows' own.
 
@@ -72,15 +72,15 @@ class Trainer(ABC):
 
     @abstractmethod
     def losses(self, examples: Any, rows: torch.Tensor) -> Iterator[torch.Tensor]:
-        """One for each micro-batch. They add up to the batch's mean loss."""
+        """A loss for each micro-batch. They add up to the batch's mean loss."""
 
     @abstractmethod
     def _sums(self, examples: Any, rows: torch.Tensor, final: bool) -> Sums:
-        """The same names, whatever the rows and with none."""
+        """Sums over these rows. They have the same keys for any rows, even for none."""
 
     @abstractmethod
     def _scores(self, sums: Mapping[str, Any], loss: float | None) -> Scores:
-        """Those beside the loss."""
+        """The scores other than the loss."""
 
     def class_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """The weighted sum of cross-entropies, for training. Scores are never weighted."""
@@ -123,7 +123,7 @@ class Trainer(ABC):
             return self.weights.read(start)
 
     def steps(self, size: int, epochs: int | None = None) -> int:
-        """In one training on `size` examples: as the config says, or for so many epochs."""
+        """The number of steps in one training on `size` examples. `epochs` overrides the config."""
         config = self._config
         if config.steps and not epochs:
             return config.steps
@@ -131,7 +131,7 @@ class Trainer(ABC):
         return (epochs or config.epochs or 1) * batches
 
     def batches(self, examples: Examples) -> Iterator[torch.Tensor]:
-        """Shuffled passes, without end."""
+        """Batches of row numbers, from endless shuffled epochs."""
         while True:
             yield from self._split(torch.randperm(len(examples)), self._config.batch_size)
 
@@ -143,7 +143,7 @@ class Trainer(ABC):
             loss.backward()
 
     def gradient(self, state: Tensors, examples: Examples, rows: int) -> Tensors:
-        """Of the loss on a random batch, with respect to the parameters in `state`."""
+        """The gradient of the loss at `state`, on one random batch of `rows` examples."""
         self.weights.load(state)
         self.model.train()
         with self.weights.restored():
@@ -152,7 +152,7 @@ class Trainer(ABC):
 
     @torch.no_grad()
     def score(self, state: Tensors | None, examples: Examples, rows: int, final: bool) -> Sums:
-        """Over the first `rows` examples; all 0 without a model. Slow scores wait for `final`."""
+        """Sums over the first `rows` examples, or zeros with no model. Slow ones need `final`."""
         if state:
             self.weights.load(state)
         self.model.eval()
@@ -169,7 +169,7 @@ class Trainer(ABC):
         return {"loss": loss} | self._scores(sums, loss)
 
     @torch.no_grad()
-    def rehearse(self, examples: Examples) -> None:
+    def check_examples(self, examples: Examples) -> None:
         """Raise now whatever the model and the loss would raise on these examples."""
         self.model.eval()
         float(sum(self.losses(examples, examples.trial_rows())))

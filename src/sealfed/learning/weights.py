@@ -64,8 +64,8 @@ class Weights:
     """
 
     file = "model.safetensors"
-    guarded = False
-    constants: Iterable[str] = ()  # The buffers of a guarded model.
+    is_private = False
+    constants: Iterable[str] = ()  # The buffers, once `make_private` has frozen them.
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -86,12 +86,12 @@ class Weights:
             raise ConfigError("The model has no parameters to train.")
         self.buffers = [name for name in self.aliases if name not in self.parameters]
 
-    def guard(self) -> None:
+    def make_private(self) -> None:
         """From now on only the optimiser changes the model, as differential privacy assumes.
 
         Buffers become constants, which are never sent, so no rounding or noise reaches them.
         """
-        self.guarded, self.constants, self.buffers = True, self.buffers, []
+        self.is_private, self.constants, self.buffers = True, self.buffers, []
         self.aliases = {name: self.aliases[name] for name in self.parameters}
 
     def snapshot(self) -> Snapshot:
@@ -99,8 +99,8 @@ class Weights:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Leaves a guarded model as it was found."""
-        snapshot = self.snapshot() if self.guarded else None
+        """Under differential privacy, undo whatever the block does to the model."""
+        snapshot = self.snapshot() if self.is_private else None
         try:
             yield
         finally:

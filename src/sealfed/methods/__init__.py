@@ -2,9 +2,9 @@
 
 from sealfed.base.errors import ConfigError
 from sealfed.config import plugins, registry
-from sealfed.methods.base import Method, Steps
+from sealfed.methods.base import Method, RoundFunction
 
-MethodSource = str | Method | Steps
+MethodSource = str | Method | RoundFunction
 
 
 def resolve(source: MethodSource) -> Method:

@@ -6,7 +6,7 @@ A server imports every method to check its config, so torch is imported only ins
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from sealfed.learning.dp.account import Account
     from sealfed.learning.training import Parameters, Trainer
     from sealfed.learning.weights import Weights
-    from sealfed.methods.outliers import Movement
+    from sealfed.methods.outliers import UpdateSize
 
 Round = Generator[MeanRequest | ClearRequest | SumRequest, Any, None]
 
@@ -75,7 +75,7 @@ class Learner:
     figures: dict[str, Any] = field(default_factory=dict)
     resources: SiteResources | None = None
     timer: Timer = field(default_factory=Timer)
-    movement: Movement | None = None  # How far the round's first `train` moved the model.
+    update_size: UpdateSize | None = None  # How far the round's first `train` moved the model.
 
     @property
     def settings(self) -> MethodSettings:
@@ -137,7 +137,7 @@ class Learner:
             UpdateError: If training gave values that are not finite.
         """
         from sealfed.learning.training import TrainingOptions
-        from sealfed.methods.outliers import Movement
+        from sealfed.methods.outliers import UpdateSize
 
         options = TrainingOptions(
             epochs=epochs,
@@ -158,9 +158,9 @@ class Learner:
             arrays.peak(name, arrays.to_numpy(tensor))  # Raises if a value is not finite.
         # Clipping, or Adam's scaling, already bounds how far any data can move a model.
         train, weights = self.config.train, self.trainer.weights
-        if self.movement is None and train.optimizer == "sgd" and not weights.guarded:
-            effort = self.trainer.steps(self.examples, epochs) * (train.lr if lr is None else lr)
-            self.movement = Movement.of(start, trained, weights.parameters, effort)
+        if self.update_size is None and train.optimizer == "sgd" and not weights.is_private:
+            lr_sum = self.trainer.steps(self.examples, epochs) * (train.lr if lr is None else lr)
+            self.update_size = UpdateSize.of(start, trained, weights.parameters, lr_sum)
         return trained
 
     def average(self, trained: Tensors) -> Generator[MeanRequest, Any, Tensors]:
@@ -190,10 +190,10 @@ def clamp_variances(mean: Tensors) -> Tensors:
     return {name: t.relu() if name.endswith("running_var") else t for name, t in mean.items()}
 
 
-Steps = Callable[[Learner], Round | None]
+RoundFunction = Callable[[Learner], Round | None]
 
 # Checkpoints hold a digest of a method from Python. These fields do not change what it computes.
-_TRAIT: dict[str, Any] = {"kw_only": True, "hash": False, "metadata": {"digested": False}}
+_TRAIT = {"digested": False}
 
 
 @dataclass(frozen=True)
@@ -221,20 +221,21 @@ class Method:
         server_settings: The keys that those steps read. The server is told no others.
     """
 
-    round: Steps
+    round: RoundFunction
     private: Callable[[Any, Weights], Collection[str]] | None = None
-    finish: Steps | None = None
+    finish: RoundFunction | None = None
     trainings: int = 1
     last_epochs: Callable[[Any], int] | None = None
     adds_noise: bool = False
-    settings: type[MethodSettings] = field(default=MethodSettings, **_TRAIT)
-    trains: Literal["model", "adapter", "either"] = field(default="model", **_TRAIT)
-    trains_first: bool = field(default=True, **_TRAIT)
-    clear_steps: Mapping[str, ServerStep] = field(default_factory=dict, **_TRAIT)
-    server_settings: Collection[str] = field(default=(), **_TRAIT)
+    _: KW_ONLY
+    settings: type[MethodSettings] = field(default=MethodSettings, metadata=_TRAIT)
+    trains: Literal["model", "adapter", "either"] = field(default="model", metadata=_TRAIT)
+    trains_first: bool = field(default=True, metadata=_TRAIT)
+    clear_steps: Mapping[str, ServerStep] = field(default_factory=dict, hash=False, metadata=_TRAIT)
+    server_settings: Collection[str] = field(default=(), metadata=_TRAIT)
 
 
-def if_never_sampled(personalise: Callable[[Learner], object]) -> Steps:
+def if_never_sampled(personalise: Callable[[Learner], object]) -> RoundFunction:
     """A `finish` hook that gives a personal model to each site that was sampled in no round."""
 
     def finish(site: Learner) -> None:

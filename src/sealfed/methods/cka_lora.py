@@ -20,7 +20,7 @@ from sealfed.protection.requests import ClearRequest
 from sealfed.protection.selective import negotiation, scores
 
 if TYPE_CHECKING:
-    from sealfed.learning.language.calibration import Seen
+    from sealfed.learning.language.calibration import Activations
 
 _POWER_ITERATIONS = 2
 
@@ -42,9 +42,9 @@ class CkaSettings(columns.ColumnSettings):
 def cka_lora(site: Learner) -> Round:
     keep_own_cut(site)
     trained = site.train(site.personal)
-    seen = columns.observe(site, trained)
-    quotas = yield from _quotas(site, seen)
-    proposals = columns.propose(site, trained, seen, quotas)
+    activations = columns.observe(site, trained)
+    quotas = yield from _quotas(site, activations)
+    proposals = columns.propose(site, trained, activations, quotas)
     offers = {name: np.stack(proposal.encoded()) for name, proposal in proposals.items()}
     agreed = yield ClearRequest("negotiation", offers)
     hidden = {}
@@ -54,15 +54,17 @@ def cka_lora(site: Learner) -> Round:
     yield from columns.aggregate(site, trained, hidden, site.settings.hidden_columns)
 
 
-def _quotas(site: Learner, seen: "Seen") -> Generator[ClearRequest, Any, dict[str, int]]:
+def _quotas(
+    site: Learner, activations: "Activations"
+) -> Generator[ClearRequest, Any, dict[str, int]]:
     """How many columns of each matrix are encrypted. Those of one block share its quota."""
     if not site.settings.quotas:
-        return dict.fromkeys(seen.block_of, site.settings.hidden_columns)
-    similarity = site.timer("calibrate", scores.cka, seen.outputs)
+        return dict.fromkeys(activations.block_of, site.settings.hidden_columns)
+    similarity = site.timer("calibrate", scores.cka, activations.outputs)
     importance = scores.importance(similarity, site.settings.beta)
     agreed = yield ClearRequest("quotas", {"importance": importance})
     site.figures |= {"cka": similarity.round(2).tolist(), "quotas": agreed["quotas"].tolist()}
-    return {name: int(agreed["quotas"][block]) for name, block in seen.block_of.items()}
+    return {name: int(agreed["quotas"][block]) for name, block in activations.block_of.items()}
 
 
 def server_quotas(settings: CkaSettings, uploads: Sequence[Arrays], _: Sequence[float]) -> Arrays:

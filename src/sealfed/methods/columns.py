@@ -20,8 +20,8 @@ from sealfed.protection.selective import scores
 from sealfed.protection.selective.order_preserving import OrderPreservingEncoder
 
 if TYPE_CHECKING:
-    from sealfed.learning.language.calibration import Seen
-    from sealfed.learning.language.tuner import Tuner
+    from sealfed.learning.language.calibration import Activations
+    from sealfed.learning.language.trainer import LoraTrainer
 
 
 class ColumnSettings(SelectiveSettings):
@@ -49,17 +49,17 @@ class BestColumns:
         return [self.encoder.columns(self.best), self.encoder.scores(self.scores)]
 
 
-def observe(site: Learner, trained: Tensors) -> "Seen":
-    tuner, rows = cast("Tuner", site.trainer), site.settings.calibration_rows
-    return site.timer("calibrate", tuner.observe, trained, site.data, rows)
+def observe(site: Learner, trained: Tensors) -> "Activations":
+    trainer, rows = cast("LoraTrainer", site.trainer), site.settings.calibration_rows
+    return site.timer("calibrate", trainer.observe, trained, site.data, rows)
 
 
 def propose(
-    site: Learner, trained: Tensors, seen: "Seen", counts: Mapping[str, int]
+    site: Learner, trained: Tensors, activations: "Activations", counts: Mapping[str, int]
 ) -> dict[str, BestColumns]:
     proposals = {}
     for name, factors in lora_state.matrices(trained).items():
-        score = scores.wanda(factors.a, seen.input_norms[name])
+        score = scores.wanda(factors.a, activations.input_norms[name])
         best = np.argsort(-score, kind="stable")[: counts[name]]
         encoder = OrderPreservingEncoder(site.local.secret(f"{site.round}/{name}"), len(score))
         proposals[name] = BestColumns(best, score[best], encoder)

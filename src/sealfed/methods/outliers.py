@@ -1,4 +1,4 @@
-"""How a site finds that it is far out of line with the others, from totals that all sites get."""
+"""A site's checks that its update and its scores are not outliers, from the secure sums."""
 
 import math
 from collections.abc import Collection
@@ -13,55 +13,58 @@ from sealfed.learning import metrics
 from sealfed.learning.training import Sums
 from sealfed.protocol.state import Yardstick
 
-_MOST_TIMES = 10  # The yardstick.
-_HARMLESS = 0.1  # Of the model's own norm.
-_SURE = 3.7  # Standard deviations, which chance passes once in 10,000 times.
+_MOST_NORM_RATIO = 10  # To the usual norm of an update in this run.
+_NEGLIGIBLE = 0.1  # An update below this share of the model's norm always passes.
+_Z_THRESHOLD = 3.7  # Standard deviations, which chance passes once in 10,000 times.
 _FAR_WORSE, _ENOUGH_ROWS = 5, 20
 
 
-class Movement(NamedTuple):
-    """What one local training did to the parameters."""
+class UpdateSize(NamedTuple):
+    """How far one local training moved the parameters."""
 
     norm: float
-    effort: float  # Steps times the learning rate.
+    lr_sum: float  # Steps times the learning rate.
     model_norm: float
 
     @classmethod
-    def of(cls, start: Tensors, end: Tensors, names: Collection[str], effort: float) -> "Movement":
+    def of(
+        cls, start: Tensors, end: Tensors, names: Collection[str], lr_sum: float
+    ) -> "UpdateSize":
         before = {name: start[name].detach().to(end[name]) for name in names}
         norm = math.hypot(*(float(torch.dist(end[name], before[name])) for name in names))
-        return cls(min(norm, 1e30), effort, math.hypot(*(float(t.norm()) for t in before.values())))
+        return cls(min(norm, 1e30), lr_sum, math.hypot(*(float(t.norm()) for t in before.values())))
 
 
-def require_in_line(own: Movement, yardstick: Yardstick | None) -> None:
-    """A site that takes more steps than the others may move that much further."""
-    if yardstick is None or own.norm <= _HARMLESS * own.model_norm:
+def check_update_norm(own: UpdateSize, yardstick: Yardstick | None) -> None:
+    """Refuse an update far larger than usual. More steps allow a proportionally larger one."""
+    if yardstick is None or own.norm <= _NEGLIGIBLE * own.model_norm:
         return
-    norm, effort = yardstick
-    usual = norm * max(1, own.effort / effort)
-    if own.norm > _MOST_TIMES * usual:
+    norm, lr_sum = yardstick
+    usual = norm * max(1, own.lr_sum / lr_sum)
+    if own.norm > _MOST_NORM_RATIO * usual:
         raise UpdateError(
-            f"Its update has a norm of {own.norm:.3g}, over {_MOST_TIMES} times the {usual:.3g} "
-            "that is usual in this run, so it was not sent. Check this site's data for other "
-            "units or wild values. If many sites say this, lower train.lr. If the difference is "
-            'real, add "updates" to data.accept_differences at this site.'
+            f"Its update has a norm of {own.norm:.3g}, over {_MOST_NORM_RATIO} times the "
+            f"{usual:.3g} that is usual in this run, so it was not sent. Check this site's data "
+            "for other units or wild values. If many sites say this, lower train.lr. If the "
+            'difference is real, add "updates" to data.accept_differences at this site.'
         )
 
 
-def summands(own: Movement | None) -> list[float]:
-    return [1, own.norm, own.effort] if own else [0, 0, 0]
+def summands(own: UpdateSize | None) -> list[float]:
+    """A site's part in the sum that `next_yardstick` reads."""
+    return [1, own.norm, own.lr_sum] if own else [0, 0, 0]
 
 
 def next_yardstick(old: Yardstick | None, totals: Any) -> Yardstick | None:
-    """The sites' mean norm and effort in the round in which they moved most.
+    """The sites' mean norm and `lr_sum`, in the round with the largest updates so far.
 
     Norms do not cancel as updates do. The largest is kept because a newcomer with new classes
-    moves as far as the others did at the start, however still they have become.
+    moves as far as the others did at the start, even after they have converged.
     """
-    sites, norms, efforts = map(float, totals)
-    if min(norms, efforts) <= 0 or (old and norms / sites <= old[0]):
+    sites, norms, lr_sums = map(float, totals)
+    if min(norms, lr_sums) <= 0 or (old and norms / sites <= old[0]):
         return old
-    return norms / sites, efforts / sites
+    return norms / sites, lr_sums / sites
 
 
 def poor_score(own: Sums, total: Sums) -> str | None:
@@ -92,7 +95,7 @@ def _few_right(own: Sums, others: Sums) -> str | None:
     accuracy = right.sum() / rows
     gap = expected - accuracy
     # Hoeffding's bound, which holds for a few rows too.
-    if accuracy < 0.4 * expected and gap > 0.3 and 2 * gap * rows**0.5 > _SURE:
+    if accuracy < 0.4 * expected and gap > 0.3 and 2 * gap * rows**0.5 > _Z_THRESHOLD:
         return f"an accuracy of {accuracy:.0%} here and {expected:.0%} on these classes elsewhere"
     return None
 
@@ -104,7 +107,7 @@ def _ranked_backwards(own: Sums, others: Sums) -> str | None:
     held, rows = own["recalls"][0], own["recalls"][0].sum()
     rarest = held[held > 0].min()
     deviation = math.sqrt((rows + 1) / (12 * rarest * (rows - rarest)))  # Mann and Whitney's.
-    if here < min(0.4, 0.5 - _SURE * deviation):
+    if here < min(0.4, 0.5 - _Z_THRESHOLD * deviation):
         return f"an AUC of {here:.2f} here, below chance, and {there:.2f} at the other sites"
     return None
 
@@ -114,6 +117,6 @@ def _predicted_backwards(own: Sums, others: Sums) -> str | None:
     if own["count"] < 5 or there < 0.2:
         return None
     # Fisher's transformation.
-    if here < min(-0.2, -math.tanh(_SURE / math.sqrt(own["count"] - 3))):
+    if here < min(-0.2, -math.tanh(_Z_THRESHOLD / math.sqrt(own["count"] - 3))):
         return f"a correlation with the label of {here:.2f} here and {there:.2f} at the other sites"
     return None

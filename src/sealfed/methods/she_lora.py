@@ -22,9 +22,9 @@ class SheSettings(columns.ColumnSettings):
 def she_lora(site: Learner) -> Round:
     keep_own_cut(site)
     trained = site.train(site.personal)
-    seen = columns.observe(site, trained)
-    counts = dict.fromkeys(seen.block_of, site.budget or 0)
-    proposals = columns.propose(site, trained, seen, counts)
+    activations = columns.observe(site, trained)
+    counts = dict.fromkeys(activations.block_of, site.budget or 0)
+    proposals = columns.propose(site, trained, activations, counts)
     offers = {}
     for name, proposal in proposals.items():
         # The server weighs what each split leaves uncovered, which order alone cannot tell it.

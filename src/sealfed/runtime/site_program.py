@@ -1,4 +1,4 @@
-"""What a site does in each stage of a run: agree on the data, follow the method, take scores."""
+"""What a site does in each stage of a run: agree on a schema, run the method, and evaluate."""
 
 import logging
 from collections.abc import Callable, Generator, Sequence
@@ -20,7 +20,7 @@ from sealfed.learning.dp.account import Account, Spending
 from sealfed.learning.training import Sums
 from sealfed.learning.weights import Weights
 from sealfed.methods import outliers
-from sealfed.methods.base import Learner, SiteResources, Steps, step_seed
+from sealfed.methods.base import Learner, RoundFunction, SiteResources, step_seed
 from sealfed.protection.requests import ClearRequest, MeanRequest, SumRequest
 from sealfed.protocol.site import Play
 from sealfed.protocol.state import State, Yardstick
@@ -41,6 +41,7 @@ class SiteProgram:
     figures: dict[str, Any] = field(default_factory=dict)
 
     def play(self, stage: str, number: int, state: State) -> Play:
+        """Run the stage "open", "train" or "close". Yields requests, and returns the new state."""
         self.own_scores, self.federation_scores = {}, {}
         if stage == "open":
             local_data = self.draft.local_data
@@ -83,7 +84,7 @@ class SiteProgram:
         )
         sent = None
         if steps := method.round if stage == "train" else method.finish:
-            sent = yield from _follow(steps, site, state.yardstick)
+            sent = yield from _run_method(steps, site, state.yardstick)
             state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
         self.figures = site.figures
         kinds = models(state, study.trainer.weights)
@@ -102,9 +103,9 @@ class SiteProgram:
         final: bool,
         more: Sequence[float] = (),
     ) -> Generator[SumRequest, Any, Floats]:
-        """Returns the totals of `more`, which travel with the scores to save an exchange.
+        """Evaluate, and sum the scores. Returns the totals of `more`, which share that sum.
 
-        Even the federation's scores stay here: an exact accuracy gives away its denominator.
+        The server gets no score, since an exact accuracy gives away its denominator.
         """
         most = None if final else study.config.eval.rows
         if most == 0:
@@ -140,10 +141,10 @@ class SiteProgram:
         return rest
 
 
-def _follow(
-    steps: Steps, site: Learner, yardstick: Yardstick | None
-) -> Generator[MeanRequest | ClearRequest | SumRequest, Any, outliers.Movement | None]:
-    """Play a method's steps, each with its own random stream, and check what they would send.
+def _run_method(
+    steps: RoundFunction, site: Learner, yardstick: Yardstick | None
+) -> Generator[MeanRequest | ClearRequest | SumRequest, Any, outliers.UpdateSize | None]:
+    """Run a method's steps, each with its own random stream, and check what they would send.
 
     Returns how far training moved the model, if anything was sent after it.
     """
@@ -171,10 +172,10 @@ def _follow(
                 f'The method would send its step "{request.step}" to the server in clear, which '
                 f'method.name = "{site.settings.name}" does not allow. Nothing of it was sent.'
             )
-        if site.movement and not isinstance(request, SumRequest):
-            sent = site.movement
+        if site.update_size and not isinstance(request, SumRequest):
+            sent = site.update_size
             if "updates" not in site.config.data.accept_differences:
-                outliers.require_in_line(sent, yardstick)
+                outliers.check_update_norm(sent, yardstick)
         found, site.present = yield request
         answer = (found, site.present) if isinstance(request, SumRequest) else found
         site.trainer.seed(seed(step))

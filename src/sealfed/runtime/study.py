@@ -32,7 +32,7 @@ class Study(Setup):
     start: State
 
     def fingerprint(self) -> compatibility.Terms:
-        """Frozen weights are never sent, so a few of each stand in, as bfloat16 would hold them."""
+        """Digests that sites compare. Frozen tensors count by their first values, in bfloat16."""
         shapes = {name: t.shape for name, t in (self.start.shared | self.start.personal).items()}
         frozen = [
             parameter.detach().flatten()[:4].to("cpu", torch.bfloat16).tolist()
@@ -50,7 +50,7 @@ class Study(Setup):
         }
 
     def account(self, left_out: Counter[str]) -> dict[str, Any]:
-        """What became of the rows and the columns."""
+        """Which rows and columns were used, and which were left out."""
         schema = self.schema
         used = {feature.name: str(feature) for feature in schema.columns}
         whole = f"image of {'×'.join(map(str, schema.shape))}" if schema.kind == "image" else "text"
@@ -72,13 +72,13 @@ class StudyDraft:
     config: Config
     local_data: LocalData
     method: Method
-    equip: Callable[[Schema], Setup]
+    equip: Callable[[Schema], Setup]  # Builds the model and its trainer.
     from_python: list[str] = field(default_factory=list)  # What config.toml cannot describe.
     study: Study | None = None
     _agreed: str = ""
 
     def settle(self, agreed: str) -> Study:
-        """From a schema's JSON. It is built and checked once, for all the sites in this process."""
+        """Build and check the study from the agreed schema's JSON, once for all local sites."""
         if self.study is None or agreed != self._agreed:
             schema, self._agreed = (
                 self.local_data.described(Schema.parse(json.loads(agreed))),
@@ -89,9 +89,9 @@ class StudyDraft:
             seed_model(self.config)
             setup = self.equip(schema)
             if setup.config.privacy.on or self.method.adds_noise:
-                _guard(setup.trainer)
+                _make_private(setup.trainer)
             for name, site in data.items():
-                _rehearse(setup.trainer, name, site, schema)
+                _check_site(setup.trainer, name, site, schema)
             start = _first_state(self.method, setup)
             self.study = Study(**vars(setup), sites=data, schema=schema, start=start)
         return self.study
@@ -134,14 +134,14 @@ def _checked_for(config: Config, method: Method) -> Config:
     return named if named.method.traits.clear_steps else config
 
 
-def _guard(trainer: Trainer) -> None:
+def _make_private(trainer: Trainer) -> None:
     for name, layer in trainer.model.named_modules():
         if isinstance(layer, nn.modules.batchnorm._NormBase) and layer.track_running_stats:
-            raise _statistic(f"{name}.running_mean".lstrip("."))
-    trainer.weights.guard()
+            raise _statistic_error(f"{name}.running_mean".lstrip("."))
+    trainer.weights.make_private()
 
 
-def _statistic(name: str) -> ConfigError:
+def _statistic_error(name: str) -> ConfigError:
     return ConfigError(
         f'The model\'s "{name}" is a statistic of the data, which noise on the parameters would '
         "not protect. Keep only constants in buffers. In place of batch normalisation, use "
@@ -159,14 +159,15 @@ def _first_state(method: Method, setup: Setup) -> State:
     )
 
 
-def _rehearse(trainer: Trainer, name: str, site: SiteData, schema: Schema) -> None:
+def _check_site(trainer: Trainer, name: str, site: SiteData, schema: Schema) -> None:
+    """Fail before training if the model or the loss does not fit this site's examples."""
     if not len(site.train):
         raise DataError(f'Site "{name}" has no training examples.')
     for part in filter(len, (site.train, site.test)):
         scaled = scaling.applied(scaling.NEUTRAL if schema.scaled else {}, part)
         try:
             with trainer.weights.restored():
-                trainer.rehearse(scaled)
+                trainer.check_examples(scaled)
             with trainer.weights.restored():
                 changed = _changed_constants(trainer, scaled)
         except DataError:
@@ -176,12 +177,12 @@ def _rehearse(trainer: Trainer, name: str, site: SiteData, schema: Schema) -> No
                 f'The model and the loss do not fit the data of site "{name}". {explain(error)}'
             ) from error
         if changed:
-            raise _statistic(changed[0])
+            raise _statistic_error(changed[0])
 
 
 @torch.no_grad()
 def _changed_constants(trainer: Trainer, examples: Examples) -> list[str]:
-    """Training would undo every change to these, so the model could not work as it was meant to."""
+    """The frozen buffers that a forward pass changes. Private training would undo the change."""
     names, model = trainer.weights.constants, trainer.model
     if not names:
         return []

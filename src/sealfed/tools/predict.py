@@ -30,19 +30,28 @@ def predict(
     model: str | Builder | None = None,
     overrides: Iterable[str] = (),
 ) -> pd.DataFrame:
-    """The rows, each with a `prediction` and, from a classifier, a `probability_LABEL` a label.
+    """Apply a model that a run saved to new rows.
 
-    `folder` is a run's, or one of its models'. `rows` is a path, as in data.path, or a table.
-    `model` takes the place of the run's model.name, if that has moved or came from Python.
-    `overrides` are "key=value", for a file that is saved otherwise than the training data was.
+    Args:
+        folder: A run's folder, or that of one of its models.
+        rows: A path, as in data.path, or a table: a DataFrame, a Hugging Face Dataset or dicts.
+        site: Use this site's personal model in place of the global one.
+        model: Replaces the run's model.name, if that has moved or came from Python.
+        overrides: "key=value" strings, for a file that is saved differently from the training data.
 
-    Labels that spell whole numbers or truth values come back as such, unless `rows` is a table
-    whose own label column holds text. Others are numbers only if that column holds numbers.
+    Returns:
+        The rows, each with a `prediction` and, from a classifier, a `probability_LABEL` for each
+        label. Labels that spell whole numbers or truth values come back as such, unless `rows` is
+        a table whose label column holds text. Others are numbers only if that column holds numbers.
+
+    Raises:
+        ConfigError: If the folder has no such model, or the model cannot be built.
+        DataError: If the rows lack a column or cannot be read, or the model's files are damaged.
     """
     table, schema = predict_as_spelt(folder, rows, site=site, model=model, overrides=overrides)
     if not schema.labels:
         return table
-    # A label that is named "prediction" has made way for ours.
+    # An input column named "prediction" was renamed, to leave that name to the output.
     name = "input_prediction" if schema.label == "prediction" else schema.label
     given = table.get(name)
     holds_text = given is not None and any(isinstance(cell, str) for cell in given.dropna().head(1))

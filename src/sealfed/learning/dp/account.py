@@ -1,4 +1,4 @@
-"""What each site has spent. It is kept apart from a site's state, since that can be rolled back."""
+"""The privacy budget spent. It is kept apart from a site's state, which can be rolled back."""
 
 import json
 import os
@@ -11,19 +11,21 @@ from typing import Any, NamedTuple
 from sealfed.base.files import writing
 
 
-class Use(NamedTuple):
+class PrivacyEvent(NamedTuple):
     """Repeated uses of the Gaussian mechanism."""
 
     noise: float  # The noise multiplier.
     rate: float  # The sampling rate.
     steps: int
-    delta: float = 0.0  # Only the opening's statistics spend any, on choosing categories.
+    delta: float = 0.0  # Only the opening round spends any, on choosing categories.
 
 
 class Spending:
+    """Each site's privacy events, appended to a file if there is one."""
+
     def __init__(self, file: Path | None = None, resumed: bool = False) -> None:
         self._file = file
-        self.entries: dict[str, list[Use]] = defaultdict(list)
+        self.entries: dict[str, list[PrivacyEvent]] = defaultdict(list)
         # Until a new run has begun, the file may be that of the run which it is to replace.
         self._unwritten: list[bytes] | None = None if resumed else []
         if file and resumed and file.exists():
@@ -31,7 +33,7 @@ class Spending:
                 # A line that a crash cut short was for steps that were never taken.
                 with suppress(ValueError):
                     site, *use = json.loads(line)
-                    self.entries[site].append(Use(*use))
+                    self.entries[site].append(PrivacyEvent(*use))
 
     def begin(self) -> None:
         """Call this once the run's folder is its own."""
@@ -39,7 +41,7 @@ class Spending:
         for line in lines:
             self._write(line)
 
-    def add(self, site: str, use: Use) -> None:
+    def add(self, site: str, use: PrivacyEvent) -> None:
         """It is on disk before the steps are taken, so no restart can make a budget shrink."""
         line = b"\n" + json.dumps([site, *use]).encode()
         if self._unwritten is None:
@@ -72,14 +74,14 @@ class Spending:
 
 @dataclass(frozen=True)
 class Account:
-    """One site's view."""
+    """One site's spending, and the steps that its budget must cover."""
 
     spending: Spending
     site: str
     steps_planned: int  # For the whole run.
 
     @property
-    def on_statistics(self) -> tuple[Use, ...]:
+    def on_statistics(self) -> tuple[PrivacyEvent, ...]:
         return tuple(use for use in self.spending.entries[self.site] if use.delta)
 
     @property
@@ -87,4 +89,4 @@ class Account:
         return sum(use.steps for use in self.spending.entries[self.site] if not use.delta)
 
     def spend(self, noise: float, rate: float, steps: int) -> None:
-        self.spending.add(self.site, Use(noise, rate, steps))
+        self.spending.add(self.site, PrivacyEvent(noise, rate, steps))

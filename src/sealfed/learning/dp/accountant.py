@@ -7,7 +7,7 @@ from collections import Counter
 from functools import cache
 
 from sealfed.base.errors import ConfigError
-from sealfed.learning.dp.account import Use
+from sealfed.learning.dp.account import PrivacyEvent
 
 # On import Opacus sets up the root logger, unless that has a handler. It is the program's to set.
 logging.root.addHandler(_placeholder := logging.NullHandler())
@@ -26,7 +26,7 @@ _MOST_NOISE = 1e6
 
 
 @cache
-def epsilon(uses: tuple[Use, ...], delta: float) -> float:
+def epsilon(uses: tuple[PrivacyEvent, ...], delta: float) -> float:
     steps: Counter[tuple[float, float]] = Counter()
     for use in uses:
         steps[use.noise, use.rate] += use.steps
@@ -41,12 +41,12 @@ def epsilon(uses: tuple[Use, ...], delta: float) -> float:
 
 @cache
 def noise_for(
-    target: float, delta: float, rate: float, steps: int, spent: tuple[Use, ...] = ()
+    target: float, delta: float, rate: float, steps: int, spent: tuple[PrivacyEvent, ...] = ()
 ) -> float:
-    """The noise multiplier at which `steps` and what is `spent` come to 99% to all of `target`."""
+    """The noise multiplier for which `steps` and `spent` use 99% to 100% of the ε `target`."""
 
     def total(noise: float) -> float:
-        return epsilon((*spent, Use(noise, rate, steps)), delta)
+        return epsilon((*spent, PrivacyEvent(noise, rate, steps)), delta)
 
     low, high = 0.0, 10.0
     while total(high) > target:

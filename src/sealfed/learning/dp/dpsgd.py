@@ -53,7 +53,7 @@ def gradients(
     live = list(parameters.values())
     at_once = max(1, _MOST_VALUES // sum(parameter.numel() for parameter in live))
     at_once = min(at_once, config.train.micro_batch_size or at_once)
-    hooked = _suits_hooks(trainer) and len(live) == len(trainer.weights.parameters)
+    hooked = _supports_hooks(trainer) and len(live) == len(trainer.weights.parameters)
     not_finite = 0
 
     def step(_: int) -> None:
@@ -93,7 +93,7 @@ def gradients(
 
 
 def _add_clipped(sums: Sequence[torch.Tensor], found: Sequence[torch.Tensor], clip: float) -> int:
-    """Returns how many gradients were left out, since one NaN would show through any noise."""
+    """Clip and add. Returns how many were dropped as not finite: NaN shows through any noise."""
     flat = [each.reshape(len(each), -1).to(to.dtype) for each, to in zip(found, sums, strict=True)]
     norms = torch.stack([each.norm(dim=1) for each in flat]).norm(dim=0)
     finite = norms.isfinite()
@@ -139,7 +139,7 @@ def _by_hooks(
 
 
 def _each_with_its_own_seed(trainer: Trainer, rows: torch.Tensor) -> Iterator[torch.Tensor]:
-    """From one stream, an added example would shift the dropout and augmentation of others."""
+    """With one random stream, adding an example would change the others' dropout."""
     for index, seed in enumerate(noise.seeds(len(rows))):
         _seed(trainer, seed)
         yield rows[index : index + 1]
@@ -153,7 +153,7 @@ def _seed(trainer: Trainer, seed: int) -> None:
     np.random.seed(divmod(seed, 2**32))
 
 
-def _suits_hooks(trainer: Trainer) -> bool:
+def _supports_hooks(trainer: Trainer) -> bool:
     model = trainer.model
     layers = list(model.modules())
     parameters = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]

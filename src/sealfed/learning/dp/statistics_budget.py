@@ -9,7 +9,7 @@ from sealfed.base.arrays import Floats
 from sealfed.config.settings import Config
 from sealfed.data.agreement.budget import Budget
 from sealfed.learning.dp import noise
-from sealfed.learning.dp.account import Spending, Use
+from sealfed.learning.dp.account import PrivacyEvent, Spending
 
 _SHARE_OF_DELTA = 0.1
 
@@ -19,9 +19,9 @@ def budget(config: Config, spending: Spending, site: str, examples: int) -> Budg
     privacy = config.privacy
     if not privacy.on:
         return None
-    multiplier = _whole_run(config, examples) / math.sqrt(privacy.statistics_share)
+    multiplier = _equivalent_multiplier(config, examples) / math.sqrt(privacy.statistics_share)
     delta = _SHARE_OF_DELTA * privacy.delta
-    charge_once = cache(lambda: spending.add(site, Use(multiplier, 1.0, 1, delta)))
+    charge_once = cache(lambda: spending.add(site, PrivacyEvent(multiplier, 1.0, 1, delta)))
 
     def normal(count: int) -> Floats:
         charge_once()
@@ -30,7 +30,7 @@ def budget(config: Config, spending: Spending, site: str, examples: int) -> Budg
     return Budget(multiplier, delta, normal)
 
 
-def _whole_run(config: Config, examples: int) -> float:
+def _equivalent_multiplier(config: Config, examples: int) -> float:
     """The noise multiplier of one Gaussian release that costs about what the whole run does."""
     from sealfed.learning.dp import accountant  # Opacus is slow to import.
 

@@ -23,7 +23,7 @@ _MOST_COPIED = 2**26  # Frozen values, in a snapshot.
 
 
 class Adapter(Weights):
-    """Reads and loads the form that `parts` describes. What trains is float32 on any base."""
+    """Reads and loads the form that `lora_state` describes. It trains in float32 on any base."""
 
     file = WEIGHTS_FILE
 

@@ -17,7 +17,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 
 _QUERY_AND_VALUE = ("q_proj", "v_proj", "q_lin", "v_lin", "query", "value")
 # These leave the base model's weights as they were.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _NOT_PLAIN = (
     "use_dora",
     "lora_bias",
@@ -28,6 +28,7 @@ _NOT_PLAIN = (
 
 
 def new(model: Any, head: list[str], targets: list[str] | None) -> Any:
+    """A PEFT model with a new adapter. By default it targets PEFT's usual layers for the model."""
     linear = {
         name: module
         for name, module in model.named_modules()
@@ -58,7 +59,10 @@ def new(model: Any, head: list[str], targets: list[str] | None) -> Any:
 
 
 def saved(model: Any, head: list[str], name: str) -> Any:
-    """PEFT would load a pickle, or leave out the tensors that do not fit with only a warning."""
+    """A PEFT model with a saved adapter.
+
+    PEFT's own loader would read a pickle, and only warns of tensors that do not fit.
+    """
     with loading("model.adapter", name):
         file = Path(name, WEIGHTS_FILE)
         if not Path(name).is_absolute() and not Path(name).is_dir():
@@ -73,23 +77,28 @@ def saved(model: Any, head: list[str], name: str) -> Any:
         adapted = peft.get_peft_model(model, config)
         expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
         shapes = [{key: t.shape for key, t in state.items()} for state in (stored, expected)]
-        if odd := shapes[0].items() ^ shapes[1].items():
-            raise ValueError(f'its tensors do not fit the model, starting with "{min(odd)[0]}".')
+        if mismatched := shapes[0].items() ^ shapes[1].items():
+            raise ValueError(
+                f'its tensors do not fit the model, starting with "{min(mismatched)[0]}".'
+            )
         peft.set_peft_model_state_dict(adapted, stored)
     return adapted
 
 
 def _require_plain(config: Any, name: str) -> None:
     if config.peft_type != "LORA":
-        odd = ["peft_type"]
+        unsupported = ["peft_type"]
     else:
-        odd = [option for option in _NOT_PLAIN if getattr(config, option)]
-        odd += ["bias"] * (config.bias != "none")
-        odd += ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_STARTS)
-    if odd:
+        unsupported = [option for option in _NOT_PLAIN if getattr(config, option)]
+        if config.bias != "none":
+            unsupported.append("bias")
+        if config.init_lora_weights not in _PLAIN_INITS:
+            unsupported.append("init_lora_weights")
+    if unsupported:
         raise ConfigError(
-            f"The adapter {name} has {odd[0]} = {getattr(config, odd[0])}, so it is not plain LoRA "
-            "and has no mean. Merge it into the model, and name the result in model.name."
+            f"The adapter {name} has {unsupported[0]} = {getattr(config, unsupported[0])}, so it "
+            "is not plain LoRA and has no mean. Merge it into the model, and name the result in "
+            "model.name."
         )
 
 

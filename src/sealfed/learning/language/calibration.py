@@ -1,4 +1,4 @@
-"""What an adapted model's layers see and give on a few of a site's own rows."""
+"""The activations of an adapted model's layers on a few of a site's own rows."""
 
 import re
 from contextlib import ExitStack
@@ -16,17 +16,17 @@ _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 
 
 @dataclass(frozen=True)
-class Seen:
+class Activations:
     outputs: list[NDArray[Any]]  # Tokens × features, for each transformer block.
     block_of: dict[str, int]
     input_norms: dict[str, NDArray[Any]]  # Over tokens, for each feature of each adapted module.
 
 
 @torch.no_grad()
-def observe(tuner: Any, state: Tensors, examples: Any, rows: int) -> Seen:
+def observe(trainer: Any, state: Tensors, examples: Any, rows: int) -> Activations:
     """Rows run one by one, so there is no padding. Each one's first token is an outlier."""
-    tuner.adapter.load(state)
-    network, layers = tuner.network.eval(), tuner.adapter.layers
+    trainer.adapter.load(state)
+    network, layers = trainer.network.eval(), trainer.adapter.layers
     owners = {
         name: network.get_submodule(block) if (block := block_of(name)) else network.base_model
         for name in layers
@@ -44,16 +44,16 @@ def observe(tuner: Any, state: Tensors, examples: Any, rows: int) -> Seen:
         stride = max(1, -(-len(tokens) * len(chosen) // _MOST_TOKENS))
         latest[block] = tokens[::stride].to("cpu", copy=True)
 
-    with ExitStack() as hooks, tuner.precision():
+    with ExitStack() as hooks, trainer.precision():
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_pre_hook(note_input))
         for block in outputs:
             hooks.enter_context(block.register_forward_hook(note_output))
         for row in chosen:
-            network.base_model(torch.from_numpy(row.tokens).to(tuner.device, torch.int64)[None])
+            network.base_model(torch.from_numpy(row.tokens).to(trainer.device, torch.int64)[None])
             for block, tokens in latest.items():
                 outputs[block].append(tokens)
-    return Seen(
+    return Activations(
         [np.concatenate([part.numpy() for part in parts]) for parts in outputs.values()],
         {name: list(outputs).index(block) for name, block in owners.items()},
         {name: squares[layer].sqrt().numpy() for name, layer in layers.items()},

@@ -8,11 +8,11 @@ from torch import nn
 
 from sealfed.learning import metrics
 from sealfed.learning.language.passages import Passages, model_inputs
-from sealfed.learning.language.tuner import Tuner
+from sealfed.learning.language.trainer import LoraTrainer
 from sealfed.learning.training import Scores, Sums
 
 
-class Classifier(Tuner):
+class Classifier(LoraTrainer):
     def losses(self, examples: Passages, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         for part in self.micro_batches(examples, rows):
             yield self.class_loss(*self._forward(examples, part)) / len(rows)

@@ -22,7 +22,7 @@ from sealfed.data.readers import sources
 from sealfed.data.schema import Schema
 from sealfed.learning import training
 from sealfed.learning.language import forms
-from sealfed.learning.language.pretrained import Base
+from sealfed.learning.language.pretrained import BaseModelInfo
 from sealfed.learning.language.tokens import Encoder
 
 log = logging.getLogger(__name__)
@@ -56,8 +56,8 @@ class Corpus:
             self._targets = targets.Targets(labels, data)
 
     @cached_property
-    def base(self) -> Base:
-        return Base.open(self._config.model, training.device(self._config.train.device))
+    def base(self) -> BaseModelInfo:
+        return BaseModelInfo.open(self._config.model, training.device(self._config.train.device))
 
     @cached_property
     def encoder(self) -> Encoder:

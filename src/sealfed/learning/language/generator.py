@@ -9,20 +9,20 @@ import torch
 from torch import nn
 
 from sealfed.learning.language import logits, passages
-from sealfed.learning.language.passages import NONE, Passages
-from sealfed.learning.language.tuner import SCORING_ROWS, SCORING_TOKENS, Tuner
+from sealfed.learning.language.passages import IGNORE_INDEX, Passages
+from sealfed.learning.language.trainer import SCORING_ROWS, SCORING_TOKENS, LoraTrainer
 from sealfed.learning.training import Scores, Sums
 
 _LARGEST_LOSS = 700  # Beyond this, no float holds the perplexity.
 
 
-class TextGenerator(Tuner):
+class TextGenerator(LoraTrainer):
     def losses(self, examples: Passages, rows: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Each token counts alike, however the batch is divided."""
+        """Every token has the same weight, however the batch is divided."""
         count = _scored_tokens(examples, rows)
         for part in self.micro_batches(examples, rows):
             tokens, targets = (tensor.to(self.device) for tensor in examples.batch(part))
-            wanted = targets != NONE
+            wanted = targets != IGNORE_INDEX
             found = self.logits(tokens, wanted)
             yield nn.functional.cross_entropy(found, targets[wanted], reduction="sum") / count
 
@@ -31,8 +31,8 @@ class TextGenerator(Tuner):
             return logits.at(self.network, tokens, wanted, self.base.pad)
 
     @torch.no_grad()
-    def write(self, prompts: Sequence[Any]) -> list[str]:
-        """The most likely continuation of each, token by token."""
+    def generate(self, prompts: Sequence[Any]) -> list[str]:
+        """Continue each prompt by greedy decoding."""
         self.model.eval()
         tokenizer, context = self.base.tokenizer, self.base.context
         new = min(self._eval.max_new_tokens, context // 2)
@@ -60,12 +60,13 @@ class TextGenerator(Tuner):
     def _sums(self, examples: Passages, rows: torch.Tensor, final: bool) -> Sums:
         count = _scored_tokens(examples, rows)
         loss = count * sum(map(float, self.losses(examples, rows)))
-        asked = [row for row in examples.at(rows[: self._eval.answers * final]) if row.answers]
+        to_answer = self._eval.answers if final else 0
+        asked = [row for row in examples.at(rows[:to_answer]) if row.answers]
         overlap = 0.0
         if asked:
             from sealfed.learning.language.rouge import rouge_l  # NLTK is slow to import.
 
-            written = self.write([row.tokens[: row.prompt] for row in asked])
+            written = self.generate([row.tokens[: row.prompt] for row in asked])
             overlap = sum(map(rouge_l, (row.answers for row in asked), written))
         return {"count": count, "loss": loss, "answers": len(asked), "overlap": overlap}
 
@@ -77,4 +78,4 @@ class TextGenerator(Tuner):
 
 
 def _scored_tokens(examples: Passages, rows: torch.Tensor) -> int:
-    return sum(int((row.targets != NONE).sum()) for row in examples.at(rows))
+    return sum(int((row.targets != IGNORE_INDEX).sum()) for row in examples.at(rows))

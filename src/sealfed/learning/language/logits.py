@@ -1,4 +1,4 @@
-"""A causal model's logits at chosen places, with no work spent on the others."""
+"""A causal model's logits at chosen positions, with no work spent on the others."""
 
 import inspect
 from typing import Any
@@ -14,8 +14,8 @@ _WORTHWHILE = 0.2  # The share of a batch's tokens that a second pass must save.
 def at(network: Any, tokens: torch.Tensor, wanted: torch.Tensor, pad: int) -> torch.Tensor:
     """A row for each true in `wanted`. Tokens are padded on the right."""
     inputs: dict[str, Any] = model_inputs(tokens, pad) | {"use_cache": False}
-    if (shared := _common_start(tokens, wanted)) and (cache := _plain_cache(network)) is not None:
-        # Rows from one template begin alike. That part runs once, and gradients flow through it.
+    if (shared := _common_prefix(tokens, wanted)) and (cache := _plain_cache(network)) is not None:
+        # Rows from one template share a prefix. It runs once, and gradients flow through it.
         network.base_model(input_ids=tokens[:1, :shared], cache=cache, use_cache=True)
         cache.batch_repeat_interleave(len(tokens))
         rest, wanted = inputs["input_ids"][:, shared:], wanted[:, shared:]
@@ -27,7 +27,7 @@ def at(network: Any, tokens: torch.Tensor, wanted: torch.Tensor, pad: int) -> to
     return logits.float()
 
 
-def _common_start(tokens: torch.Tensor, wanted: torch.Tensor) -> int:
+def _common_prefix(tokens: torch.Tensor, wanted: torch.Tensor) -> int:
     apart = (tokens != tokens[0]).any(0) | wanted.any(0)
     shared = int(apart.int().argmax())
     return shared if shared * (len(tokens) - 1) >= _WORTHWHILE * tokens.numel() else 0

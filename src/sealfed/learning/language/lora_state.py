@@ -28,7 +28,7 @@ def tensors(adapter: Mapping[str, Factors]) -> Tensors:
 
 
 def cut(state: Tensors, most: int) -> Tensors:
-    """The first ranks, which are the strongest in an adapter that has the form of an SVD."""
+    """Truncate to the first ranks, which are the strongest in an adapter in SVD form."""
     return state | tensors({name: f.cut(most) for name, f in matrices(state).items()})
 
 
@@ -43,5 +43,5 @@ def padded(state: Tensors, like: Tensors) -> Tensors:
 
 
 def rank(state: Tensors) -> int:
-    """A layer's own rank is lower where its matrix is narrower than this."""
+    """The adapter's rank. A layer that is narrower than this has a lower one."""
     return max(len(tensor) for name, tensor in state.items() if name.endswith(A))

@@ -17,13 +17,13 @@ from sealfed.data.readers.sheets import ReadOptions
 from sealfed.learning.language import passages
 from sealfed.learning.language.generator import TextGenerator
 from sealfed.learning.language.tokens import Encoder
-from sealfed.learning.language.tuner import SCORING_ROWS, SCORING_TOKENS
+from sealfed.learning.language.trainer import SCORING_ROWS, SCORING_TOKENS
 from sealfed.learning.training import Scores
 
 _LETTERS = ["A", "B", "C", "D"]
 
 
-class Mmlu:
+class MmluBenchmark:
     def __init__(self, path: str, shots: int) -> None:
         self._test = _read(path, "test")
         dev = _read(path, "dev") if shots else self._test[:0]
@@ -35,19 +35,19 @@ class Mmlu:
             raise DataError(f'{path} has no dev questions on "{min(lacking)}". Set eval.shots = 0.')
 
     @torch.no_grad()
-    def score(self, writer: TextGenerator, encoder: Encoder, state: Tensors) -> Scores:
-        writer.adapter.load(state)
-        writer.model.eval()
+    def score(self, generator: TextGenerator, encoder: Encoder, state: Tensors) -> Scores:
+        generator.adapter.load(state)
+        generator.model.eval()
         letters = [tokens[-1] for tokens in encoder.encode([f"Answer: {x}" for x in _LETTERS])]
         correct = 0
         for subject, rows in self._test.groupby("subject"):
-            prompts = list(self._prompts(subject, rows["asked"], encoder, writer.base.context))
+            prompts = list(self._prompts(subject, rows["asked"], encoder, generator.base.context))
             right = np.array([_LETTERS.index(letter) for letter in rows["answer"]])
             for group in passages.groups(list(map(len, prompts)), SCORING_ROWS, 8 * SCORING_TOKENS):
-                tokens = passages.padded([prompts[row] for row in group]).to(writer.device)
-                ends = (tokens != passages.NONE).sum(1, keepdim=True) - 1
-                last = torch.arange(tokens.shape[1], device=writer.device) == ends
-                guesses = writer.logits(tokens, last)[:, letters].argmax(1)
+                tokens = passages.padded([prompts[row] for row in group]).to(generator.device)
+                ends = (tokens != passages.IGNORE_INDEX).sum(1, keepdim=True) - 1
+                last = torch.arange(tokens.shape[1], device=generator.device) == ends
+                guesses = generator.logits(tokens, last)[:, letters].argmax(1)
                 correct += int((guesses.cpu().numpy() == right[group]).sum())
         return {"mmlu": correct / len(self._test)}
 
@@ -81,8 +81,8 @@ def _read(path: str, split: str) -> pd.DataFrame:
         choices = table[_LETTERS].to_numpy()
         table["subject"] = [Path(file).stem.removesuffix(f"_{split}") for file, _ in table.index]
     table["answer"] = table["answer"].str.strip().str.upper()
-    for place in table.index[~table["answer"].isin(_LETTERS)][:1]:
-        raise DataError(f"{at(place)}: a row must be a question, four choices and A, B, C or D.")
+    if len(bad := table.index[~table["answer"].isin(_LETTERS)]):
+        raise DataError(f"{at(bad[0])}: a row must be a question, four choices and A, B, C or D.")
     table["asked"] = [
         "\n".join([question.strip(), *map("{}. {}".format, _LETTERS, four), "Answer:"])
         for question, four in zip(table["question"], choices, strict=True)

@@ -1,4 +1,4 @@
-"""Examples as tokens."""
+"""Tokenised examples, here called passages, and their padding and grouping by length."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sealfed.data.examples import Batch, Examples
 
-NONE = -100  # Padding, or a place with nothing to predict.
+IGNORE_INDEX = -100  # Padding, or a position with no loss.
 
 Tokens = NDArray[np.int32]
 
@@ -44,11 +44,11 @@ class Passages(Examples):
 
 def padded(rows: Sequence[Tokens], side: str = "right") -> torch.Tensor:
     tensors = [torch.from_numpy(row).long() for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(tensors, True, NONE, side)
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, IGNORE_INDEX, side)
 
 
 def model_inputs(tokens: torch.Tensor, pad: int) -> dict[str, torch.Tensor]:
-    real = tokens != NONE
+    real = tokens != IGNORE_INDEX
     return {"input_ids": tokens.where(real, pad), "attention_mask": real.long()}
 
 
@@ -62,7 +62,7 @@ def shortened(tokens: Sequence[int] | Tokens, length: int) -> list[int]:
 def groups(
     lengths: Sequence[int], most_rows: int, most_tokens: float = np.inf, evenness: float = 0.0
 ) -> Iterator[list[int]]:
-    """Positions in groups of like length: none is under `evenness` times its group's longest."""
+    """Group indices by length. No row is shorter than `evenness` times its group's longest."""
     group: list[int] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         longest = lengths[group[0]] if group else 0

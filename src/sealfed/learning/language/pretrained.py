@@ -23,7 +23,7 @@ _MAX_LENGTH = 512
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseModelInfo:
     """What is known of a model before its weights are loaded."""
 
     name: str
@@ -33,7 +33,7 @@ class Base:
     dtype: torch.dtype
 
     @classmethod
-    def open(cls, config: ModelConfig, device: torch.device) -> "Base":
+    def open(cls, config: ModelConfig, device: torch.device) -> "BaseModelInfo":
         name = config.name or ""
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
         with loading("model.name", name):
@@ -46,7 +46,7 @@ class Base:
     @classmethod
     def sized(
         cls, name: str, tokenizer: Any, settings: Any, config: ModelConfig, device: torch.device
-    ) -> "Base":
+    ) -> "BaseModelInfo":
         positions = getattr(settings.get_text_config(), "max_position_embeddings", None)
         most = getattr(tokenizer, "model_max_length", sys.maxsize)
         context = min(most, positions or most)

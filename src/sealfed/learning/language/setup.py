@@ -18,8 +18,8 @@ from sealfed.learning.language.adapter import Adapter
 from sealfed.learning.language.classifier import Classifier
 from sealfed.learning.language.corpus import Corpus
 from sealfed.learning.language.generator import TextGenerator
-from sealfed.learning.language.mmlu import Mmlu
-from sealfed.learning.language.pretrained import Base
+from sealfed.learning.language.mmlu import MmluBenchmark
+from sealfed.learning.language.pretrained import BaseModelInfo
 from sealfed.learning.task import PreparedTask, Setup, SiteIdentity
 
 DEFAULT_RANK = 8
@@ -36,7 +36,7 @@ def prepare(config: Config, corpus: Corpus, identity: SiteIdentity | None) -> Pr
     )
     if config.eval.mmlu and corpus.form.label:
         raise ConfigError("eval.mmlu is for models that write, and this one is a classifier.")
-    mmlu = Mmlu(config.eval.mmlu, config.eval.shots) if config.eval.mmlu else None
+    mmlu = MmluBenchmark(config.eval.mmlu, config.eval.shots) if config.eval.mmlu else None
     if identity:
         corpus.terms |= _tokenizer_terms(corpus.base.tokenizer)
     return PreparedTask(config, corpus, partial(_build, corpus, ranks, budgets, mmlu))
@@ -58,34 +58,34 @@ def _build(
     corpus: Corpus,
     ranks: dict[str, int],
     budgets: dict[str, int],
-    mmlu: Mmlu | None,
+    mmlu: MmluBenchmark | None,
     config: Config,
     schema: Schema,
 ) -> Setup:
-    tuner, ranks = first_adapter(config, corpus.base, schema, ranks)
+    trainer, ranks = first_adapter(config, corpus.base, schema, ranks)
     public_evaluation = (
-        partial(mmlu.score, tuner, corpus.encoder)
-        if mmlu and isinstance(tuner, TextGenerator)
+        partial(mmlu.score, trainer, corpus.encoder)
+        if mmlu and isinstance(trainer, TextGenerator)
         else None
     )
-    return Setup(config, tuner, ranks, budgets, public_evaluation)
+    return Setup(config, trainer, ranks, budgets, public_evaluation)
 
 
 def first_adapter(
-    config: Config, base: Base, schema: Schema, ranks: dict[str, int]
+    config: Config, base: BaseModelInfo, schema: Schema, ranks: dict[str, int]
 ) -> tuple[TextGenerator | Classifier, dict[str, int]]:
-    """A tuner that holds the global adapter which a run starts from, and each site's rank."""
-    tuner = load_tuner(config, base, schema)
-    start = tuner.adapter.read()
+    """A trainer that holds the global adapter which a run starts from, and each site's rank."""
+    trainer = load_trainer(config, base, schema)
+    start = trainer.adapter.read()
     # A saved adapter keeps its whole rank, even if no site trains at it.
     saved = lora_state.rank(start) if config.model.adapter else 0
     if saved and not config.method.ranks:
         ranks = dict.fromkeys(ranks, saved)
-    tuner.adapter.load(_as_svd(start, max(saved, *ranks.values()), config.seed))
-    return tuner, ranks
+    trainer.adapter.load(_as_svd(start, max(saved, *ranks.values()), config.seed))
+    return trainer, ranks
 
 
-def load_tuner(config: Config, base: Base, schema: Schema) -> TextGenerator | Classifier:
+def load_trainer(config: Config, base: BaseModelInfo, schema: Schema) -> TextGenerator | Classifier:
     network, head = base.load(schema.labels)
     if not config.model.adapter:
         model = attach.new(network, head, config.model.targets)

@@ -12,7 +12,7 @@ from sealfed.base.errors import ConfigError, DataError, explain
 from sealfed.base.wording import at
 from sealfed.config.settings import DataConfig
 from sealfed.learning.language import forms
-from sealfed.learning.language.passages import NONE, Passage, Passages, shortened
+from sealfed.learning.language.passages import IGNORE_INDEX, Passage, Passages, shortened
 
 _AT_ONCE = 1024
 
@@ -44,7 +44,7 @@ class Encoder:
         return Passages(rows)
 
     def prompts(self, table: pd.DataFrame) -> list[list[int]]:
-        """What a model is to go on from. A chat's last answer, if it has one, is left out."""
+        """The prompts to generate from. A chat's last answer, if it has one, is left out."""
         if self._form.messages:
             chats = zip(table.index, forms.chats(table[self._form.messages]), strict=True)
             asked = ((at, c[:-1] if c[-1]["role"] == "assistant" else c) for at, c in chats)
@@ -52,7 +52,7 @@ class Encoder:
             return [shortened(prompt, self._limit) for prompt in prompts]
         [texts] = forms.inputs(self._form, table)
         if self._form.response:
-            texts = [_cue(text)[0] for text in texts]
+            texts = [_split_prompt(text)[0] for text in texts]
         return [shortened(prompt, self._limit) for prompt in self.documents(texts)]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -80,7 +80,7 @@ class Encoder:
                 yield Passage(inputs[window], targets[window])
 
     def _answered(self, table: pd.DataFrame) -> Iterator[Passage]:
-        cues, gaps = zip(*map(_cue, forms.inputs(self._form, table)[0]), strict=True)
+        cues, gaps = zip(*map(_split_prompt, forms.inputs(self._form, table)[0]), strict=True)
         answers = forms.responses(self._form.response or "", table)
         firsts = [gap + texts[0].lstrip(gap) for gap, texts in zip(gaps, answers, strict=True)]
         rows = zip(self.documents(cues), self.encode(firsts), answers, strict=True)
@@ -119,11 +119,11 @@ class Encoder:
         cut = len(prompt) + len(response) > self._limit
         response = response[: max(self._limit - len(prompt), self._limit // 2)]
         prompt = shortened(prompt, self._limit - len(response))
-        targets = _array([NONE] * (len(prompt) - 1) + response)
+        targets = _array([IGNORE_INDEX] * (len(prompt) - 1) + response)
         return Passage(_array(prompt + response[:-1]), targets, len(prompt), right, cut=cut)
 
 
-def _cue(prompt: str) -> tuple[str, str]:
+def _split_prompt(prompt: str) -> tuple[str, str]:
     """The prompt and what starts the response. Tokenisers put a space with the word after it."""
     if prompt.endswith(" "):
         return prompt.rstrip(" "), " "

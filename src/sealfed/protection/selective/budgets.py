@@ -1,4 +1,4 @@
-"""SHE-LoRA's negotiation: one list of columns, of which each site hides what it can afford."""
+"""SHE-LoRA's negotiation: one list of columns, of which each site encrypts what it can afford."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Proposal = NDArray[Any]
-"""Three rows, best first: columns, disguised scores, and each one's share of the site's score."""
+BudgetProposal = NDArray[Any]
+"""Three rows, best first: columns, encoded scores, and each one's share of the site's score."""
 
 _STEPS = 20  # A budget with more new places than this tries their splits on a grid.
 
 
-def agree(proposals: Sequence[Proposal]) -> list[int]:
+def agree(proposals: Sequence[BudgetProposal]) -> list[int]:
     """The list is filled budget by budget. A site's budget is the length of its proposal."""
     # The outcome must depend neither on who came first nor on the aliases of the columns.
     offers = sorted((proposal.T.tolist() for proposal in proposals), key=_scores, reverse=True)

@@ -1,4 +1,4 @@
-"""How many columns each layer hides, and which. The server works these out."""
+"""How many columns each layer encrypts, and which. The server works these out."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sealfed.base.arrays import Floats
 
-Proposal = Sequence[tuple[int, int]]
+ScoredColumns = Sequence[tuple[int, int]]
 """One site's (column, score) pairs, best first. Columns are only compared, and scores ranked."""
 
 
@@ -20,7 +20,7 @@ def quotas(importances: Sequence[Floats], cap: int) -> NDArray[np.int64]:
     return np.asarray(np.floor(cap * mean / mean.max() + 0.5).clip(min(1, cap), cap), np.int64)
 
 
-def negotiate(proposals: Sequence[Proposal], shares: Sequence[float]) -> list[int]:
+def negotiate(proposals: Sequence[ScoredColumns], shares: Sequence[float]) -> list[int]:
     """As many columns as one site proposes, from three rankings with these shares of the places.
 
     The rankings are of columns that several sites propose, of the highest scores anywhere, and of
@@ -43,7 +43,7 @@ def negotiate(proposals: Sequence[Proposal], shares: Sequence[float]) -> list[in
     return chosen
 
 
-def union(proposals: Sequence[Proposal]) -> list[int]:
+def union(proposals: Sequence[ScoredColumns]) -> list[int]:
     return sorted({column for proposal in proposals for column, _ in proposal})
 
 
@@ -54,7 +54,7 @@ def interleaved(proposals: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.sort(turns[firsts[: len(proposals[0])]])
 
 
-def _in_turn(proposals: Sequence[Proposal], chosen: Sequence[int]) -> Iterator[int]:
+def _in_turn(proposals: Sequence[ScoredColumns], chosen: Sequence[int]) -> Iterator[int]:
     """Each site's best column that is not yet chosen, round after round."""
     for _ in proposals[0]:
         for proposal in proposals:

@@ -1,4 +1,4 @@
-"""How much a layer, and a column of its adapter, is worth hiding."""
+"""How much a layer, and a column of its adapter, is worth encrypting."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_limits
 
 from sealfed.base.errors import SealfedError, WriteError, explain
 from sealfed.config.registry import plugin_parts
-from sealfed.learning.dp.account import Use
+from sealfed.learning.dp.account import PrivacyEvent
 from sealfed.protocol.state import State
 from sealfed.runtime.site_host import SiteHost
 
@@ -191,7 +191,7 @@ class WorkerPool:
         site.failure = SealfedError(report["failure"]) if report["failure"] else None
         vars(site).update(report["site"])
         vars(home.work[name]).update(report["work"])
-        home.spending.entries[name] = [Use(*use) for use in report["spent"]]
+        home.spending.entries[name] = [PrivacyEvent(*use) for use in report["spent"]]
         for phase, seconds in report["seconds"].items():
             home.run_log.timer.seconds[phase] += seconds / self._workers
         for logger, level, text in report["notes"]:

@@ -1,4 +1,4 @@
 """`sealfed audit`: what a curious server could recover from a recorded run.
 
-The attacks get the transcript, the config and the public model. Only `truth` opens a site's data.
+Attacks get the transcript, the config and the public model. Only `ground_truth` reads site data.
 """

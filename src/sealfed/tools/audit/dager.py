@@ -1,4 +1,4 @@
-"""DAGER (Petrov et al., arXiv 2405.15586), as published and adapted to hidden columns.
+"""DAGER (Petrov et al., arXiv 2405.15586), as published and adapted to encrypted columns.
 
 With fewer distinct inputs than mixtures, an input was in the batch exactly if it is in their span.
 The first block's inputs give the tokens, and the second block's their order.
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sealfed.tools.audit.leaks import View
+from sealfed.tools.audit.leaks import ServerView
 from sealfed.tools.audit.probe import Probe
 from sealfed.tools.audit.spans import Span
 
@@ -26,7 +26,7 @@ class Guess:
     sequences: list[list[int]] = field(default_factory=list)
 
 
-def attack(probe: Probe, view: View, batch: int, adapted: bool) -> Guess:
+def attack(probe: Probe, view: ServerView, batch: int, adapted: bool) -> Guess:
     first, second = (
         [view.leaks[n] for n in names if n in view.leaks] for names in (probe.first, probe.second)
     )

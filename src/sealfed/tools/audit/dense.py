@@ -26,6 +26,6 @@ def layers(uploads: Sequence[Arrays]) -> Iterator[Floats]:
 
 
 def by_division(change: Floats) -> Floats:
-    """Exact for a unit that only one example set off (Phong et al. 2018)."""
+    """Exact for a unit that only one example activated (Phong et al. 2018)."""
     rows = change[change[:, -1] != 0]
     return np.asarray(rows[:, :-1] / rows[:, -1:])

@@ -20,17 +20,17 @@ from sealfed.output.run_folder import CARD, read_json
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     examples: Examples
-    rows: torch.Tensor  # Those behind the update.
-    others: list[Examples]  # The other sites', from which a blind guess is made.
+    rows: torch.Tensor  # Those that the update was trained on.
+    others: list[Examples]  # The other sites' examples, from which a blind guess is made.
     schema: Schema
     scaling: Tensors
 
 
 def of_update(
     folder: Path, config: Config, sites: Mapping[str, Any] | None, number: int, site: str
-) -> Truth:
+) -> GroundTruth:
     if (file := next(folder.glob(f"sites/*/{CARD}"), None)) is None:
         raise DataError(f"{folder} has no site's model, so it is not a finished simulation.")
     card = read_json(file)
@@ -42,7 +42,9 @@ def of_update(
     scaled = {name: torch.tensor(part) for name, part in (card["scaling"] or {}).items()}
     parts = {name: scaling.applied(scaled, each.train) for name, each in data.items()}
     own = parts.pop(site)
-    return Truth(own, _rows(config, len(own), number, site), list(parts.values()), schema, scaled)
+    return GroundTruth(
+        own, _rows(config, len(own), number, site), list(parts.values()), schema, scaled
+    )
 
 
 def _rows(config: Config, size: int, number: int, site: str) -> torch.Tensor:

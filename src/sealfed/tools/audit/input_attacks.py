@@ -12,17 +12,16 @@ from sealfed.base.arrays import Floats
 from sealfed.config.settings import Config
 from sealfed.tools.audit import dense
 from sealfed.tools.audit.findings import BLIND, RECOVERED, SHOWN, Finding
-from sealfed.tools.audit.ground_truth import Truth
+from sealfed.tools.audit.ground_truth import GroundTruth
 from sealfed.tools.audit.transcript import Transcript
 
 _MOST_EXAMPLES, _FEWEST_LOOK_ALIKES = 2000, 200
-_FEW_COLUMNS = (
-    64  # With fewer, unrelated rows are often alike, so a recovery must be all but exact.
-)
+# With fewer columns, unrelated rows are often alike, so a recovery must be almost exact.
+_FEW_COLUMNS = 64
 
 
 def findings(
-    config: Config, transcript: Transcript, number: int, site: str, truth: Truth
+    config: Config, transcript: Transcript, number: int, site: str, truth: GroundTruth
 ) -> list[Finding]:
     return score(attack(transcript, number, site), truth)
 
@@ -33,7 +32,7 @@ def attack(transcript: Transcript, number: int, site: str) -> dict[str, list[Flo
     return {"dense-layer": list(map(dense.by_division, layers))}
 
 
-def score(guesses: dict[str, list[Floats]], truth: Truth) -> list[Finding]:
+def score(guesses: dict[str, list[Floats]], truth: GroundTruth) -> list[Finding]:
     """The blind guess comes last: the average example, and as many of the other sites' own."""
     true = _inputs(truth.examples, truth.rows[:_MOST_EXAMPLES])
     width = true.shape[1]
@@ -79,7 +78,7 @@ def _unit(rows: Floats) -> Floats:
     return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-30))
 
 
-def _shown(flat: Floats, truth: Truth) -> dict[str, str]:
+def _shown(flat: Floats, truth: GroundTruth) -> dict[str, str]:
     """In the data's own units: a picture, or a row's first inputs."""
     schema, values = truth.schema, flat.reshape(truth.schema.shape)
     if truth.scaling:

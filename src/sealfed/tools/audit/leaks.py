@@ -38,25 +38,25 @@ class Leak:
 
 
 @dataclass(frozen=True)
-class View:
+class ServerView:
     leaks: dict[str, Leak]  # By layer. A layer of which nothing was readable has none.
     adapter: Tensors  # The server's best idea of what the site started the round from.
     fits: bool = True  # Whether the uploads can have come from the start that was assumed.
 
 
 @dataclass(frozen=True)
-class Target:
+class AttackTarget:
     config: Config
     transcript: Transcript
     round: int
     site: str
     rank: int
-    layers: Sequence[str]  # Those worth the work.
+    layers: Sequence[str]  # Only those that the attacks read.
 
 
-def view(target: Target, start: Tensors) -> View:
-    """By what is readable, whatever the config says of the protection."""
-    readers: dict[str, Callable[[Target, Tensors], View]] = {
+def view(target: AttackTarget, start: Tensors) -> ServerView:
+    """What the server knows, judged by what is readable and not by the config's protection."""
+    readers: dict[str, Callable[[AttackTarget, Tensors], ServerView]] = {
         "svd": _columns,
         "mean": _values,
         "none": _sums,
@@ -64,7 +64,7 @@ def view(target: Target, start: Tensors) -> View:
     for step, reader in readers.items():
         if target.transcript.uploads(target.round, target.site, step):
             return reader(target, start)
-    return View({}, start)
+    return ServerView({}, start)
 
 
 def kept_columns(short: Floats, long: Floats, vague: Mask) -> NDArray[np.intp]:
@@ -87,7 +87,7 @@ def kept_columns(short: Floats, long: Floats, vague: Mask) -> NDArray[np.intp]:
     return np.arange(count) + shifts
 
 
-def _columns(target: Target, start: Tensors) -> View:
+def _columns(target: AttackTarget, start: Tensors) -> ServerView:
     """cka-lora and she-lora drop columns. Each round's are found by comparing with the last's."""
     transcript, first = target.transcript, lora_state.matrices(start)
     known = {name: _Global(first[name], first[name].a, first[name].rank) for name in target.layers}
@@ -117,7 +117,7 @@ def _columns(target: Target, start: Tensors) -> View:
             moving = int((strengths > 1e-5 * strengths.max()).sum())
             known[name] = _Global(lowrank.truncated(rest, first[name].rank, seed), rest.a, moving)
     adapter = start | lora_state.tensors({name: old.adapter for name, old in known.items()})
-    return View(leaks, lora_state.cut(adapter, target.rank), fits)
+    return ServerView(leaks, lora_state.cut(adapter, target.rank), fits)
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class _Global:
         return places
 
 
-def _values(target: Target, start: Tensors) -> View:
+def _values(target: AttackTarget, start: Tensors) -> ServerView:
     """maskcrypt hides single values, and tells the server which. Their columns are left out."""
     transcript, names = target.transcript, sorted(start)
     exposed = np.concatenate([start[name].numpy().ravel() for name in names])
@@ -152,7 +152,7 @@ def _values(target: Target, start: Tensors) -> View:
         places = transcript.totals(number, "mask")[-1]["places"]
         mean = transcript.totals(number, "mean")[-1]["values"]
         if len(places) + len(mean) != len(exposed):
-            return View({}, start, fits=False)
+            return ServerView({}, start, fits=False)
         masked = np.isin(np.arange(len(exposed)), places)
         if number < target.round:
             exposed[~masked], stale = mean, masked
@@ -163,10 +163,12 @@ def _values(target: Target, start: Tensors) -> View:
     for name in target.layers:
         before, after, gaps = (each[name + A][: target.rank] for each in (old, new, unknown))
         leaks[name] = Leak(wide(after), wide(before), ~_filled(gaps))
-    return View(leaks, lora_state.cut({n: torch.tensor(a) for n, a in old.items()}, target.rank))
+    return ServerView(
+        leaks, lora_state.cut({n: torch.tensor(a) for n, a in old.items()}, target.rank)
+    )
 
 
-def _sums(target: Target, start: Tensors) -> View:
+def _sums(target: AttackTarget, start: Tensors) -> ServerView:
     """With no protection every sum is readable, so the server can follow the global adapter."""
     uploads = target.transcript.uploads(target.round, target.site, "none")
     if any(
@@ -174,7 +176,7 @@ def _sums(target: Target, start: Tensors) -> View:
         for name in lora_state.head(start)
         if name in uploads[0]
     ):
-        return View({}, start, fits=False)
+        return ServerView({}, start, fits=False)
     if target.config.method.traits.trains == "adapter":
         for number in range(1, target.round):
             start = _replayed(target, number, start)
@@ -190,7 +192,7 @@ def _sums(target: Target, start: Tensors) -> View:
             leaks[name] = Leak(rows @ seen, scipy.linalg.null_space(seen).T, known)
         elif len(uploads) > 1 and name in uploads[1]:
             leaks[name] = Leak(wide(uploads[1][name].T), a, known)
-    return View(leaks, lora_state.cut(start, target.rank))
+    return ServerView(leaks, lora_state.cut(start, target.rank))
 
 
 class _Observer(Learner):
@@ -202,7 +204,7 @@ class _Observer(Learner):
         return start
 
 
-def _replayed(target: Target, number: int, shared: Tensors) -> Tensors:
+def _replayed(target: AttackTarget, number: int, shared: Tensors) -> Tensors:
     """The global adapter after this round."""
     config = target.config
     observer = _Observer(name="", round=number, config=config, shared=shared, rank=target.rank)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sealfed.learning.language.calibration import block_of
-from sealfed.learning.language.tuner import Tuner
+from sealfed.learning.language.trainer import LoraTrainer
 
 _TOKENS_AT_ONCE = 4096
 
@@ -18,13 +18,13 @@ class _Reached(Exception):
 class Probe:
     """`first` and `second` name the layers that share the earliest adapted input of each block."""
 
-    def __init__(self, tuner: Tuner) -> None:
-        self._tuner, self._layers = tuner, tuner.adapter.layers
+    def __init__(self, trainer: LoraTrainer) -> None:
+        self._trainer, self._layers = trainer, trainer.adapter.layers
         self.vocabulary = min(
-            len(tuner.base.tokenizer), tuner.network.get_input_embeddings().num_embeddings
+            len(trainer.base.tokenizer), trainer.network.get_input_embeddings().num_embeddings
         )
-        self.length = tuner.base.max_length
-        tuner.network.eval()
+        self.length = trainer.base.max_length
+        trainer.network.eval()
         seen: dict[str, torch.Tensor] = {}
         hooks = [
             layer.register_forward_pre_hook(
@@ -38,7 +38,8 @@ class Probe:
         groups: dict[str, list[str]] = {}
         for name in seen:
             group = groups.setdefault(block_of(name), [])
-            group += [name] * (not group or torch.equal(seen[name], seen[group[0]]))
+            if not group or torch.equal(seen[name], seen[group[0]]):
+                group.append(name)
         self.first, self.second = [*groups.values(), []][:2]
         token = torch.tensor([5])
         self.has_positions = not torch.allclose(self.embedded(token, 0), self.embedded(token, 1))
@@ -71,7 +72,7 @@ class Probe:
     def _run(self, tokens: torch.Tensor, positions: torch.Tensor | None) -> None:
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         inputs |= {} if positions is None else {"position_ids": positions}
-        with self._tuner.precision():
-            self._tuner.network.base_model(
-                **{k: t.to(self._tuner.device) for k, t in inputs.items()}
+        with self._trainer.precision():
+            self._trainer.network.base_model(
+                **{k: t.to(self._trainer.device) for k, t in inputs.items()}
             )

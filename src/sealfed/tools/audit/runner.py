@@ -32,9 +32,21 @@ def audit(
     round: int | None = None,
     sites: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Attack one site's update of one round, and return the contents of audit.json.
+    """Attack one site's update as a curious server could, and write audit.json and audit.html.
 
-    `sites` is the data of a run that got it from Python. It only scores the attacks.
+    Args:
+        folder: A run that was made with `record=True`.
+        site: The site to attack. By default, the first that uploaded in the round.
+        round: The round to attack. By default the first, or for a new LoRA adapter the second.
+        sites: The data of a run that got it from Python. It is used only to score the attacks.
+
+    Returns:
+        The contents of audit.json. Without the sites' data, or an attack on this kind of model,
+        it has only the inventory of what the server could read.
+
+    Raises:
+        DataError: If the folder has no transcript, or a damaged one.
+        ConfigError: If the transcript has no upload from that site in that round.
     """
     started, folder = time.perf_counter(), Path(folder)
     transcript, config = Transcript(folder), read_config(folder)
@@ -60,8 +72,10 @@ def audit(
 
     attacks = [finding.public() for finding in findings]
     blind = attacks.pop() if attacks else None
-    inventory = [seen.described() for seen in transcript.messages]
-    readable = sum(seen["readable_values"] for seen in inventory if seen["direction"] == "up")
+    inventory = [message.described() for message in transcript.messages]
+    readable = sum(
+        message["readable_values"] for message in inventory if message["direction"] == "up"
+    )
     result = {
         "format": FORMAT,
         "site": site,

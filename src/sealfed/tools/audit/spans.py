@@ -14,7 +14,7 @@ _STEP, _LEVEL_FOR = 1.4, 5  # A step is at least this ratio, and more than the n
 
 
 class Span:
-    """Of layers with one input. With `drop`, hidden columns are left out, and otherwise are 0."""
+    """For layers that share an input. Encrypted columns are left out with `drop`, or else 0."""
 
     def __init__(self, leaks: Sequence[Leak], drop: bool, besides: Floats | None = None) -> None:
         # Each layer adds mixtures, but what must be set aside for it takes up room.
@@ -45,21 +45,21 @@ class Span:
         self._strengths = torch.from_numpy(strengths[: self.rank]).float()
         self._others = torch.from_numpy(others).float()
 
-    def seen(self, inputs: torch.Tensor) -> torch.Tensor:
+    def project(self, inputs: torch.Tensor) -> torch.Tensor:
         """What is left of inputs in the space where the mixtures are pure."""
         kept = inputs if self._columns.all() else inputs[:, self._columns]
         return kept.addmm(kept @ self._others, self._others.T, alpha=-1)
 
     def distances(self, inputs: torch.Tensor) -> torch.Tensor:
         """From 0, for an input in the span, to 1."""
-        seen = self.seen(inputs)
+        seen = self.project(inputs)
         rest = seen.addmm(seen @ self.directions, self.directions.T, alpha=-1)
         distances: torch.Tensor = rest.norm(dim=1) / seen.norm(dim=1)
         return distances.nan_to_num(1.0)
 
     def surprises(self, inputs: torch.Tensor) -> torch.Tensor:
         """Distances, over what rounding would cause: it blurs the weak directions most."""
-        seen = self.seen(inputs)
+        seen = self.project(inputs)
         blur = (seen @ self.directions / self._strengths).norm(dim=1) / seen.norm(dim=1)
         return (self.distances(inputs) / blur).nan_to_num(torch.inf)  # type: ignore[no-any-return]
 

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 from sealfed.tools.audit.dager import Guess
-from sealfed.tools.audit.leaks import View
+from sealfed.tools.audit.leaks import ServerView
 from sealfed.tools.audit.probe import Probe
 from sealfed.tools.audit.spans import Span
 
@@ -17,7 +17,7 @@ _MOST_ATOMS = 400
 _PATIENCE = 3  # Without an exact fit, so many chance-like picks in a row end the list.
 
 
-def attack(probe: Probe, view: View) -> Guess:
+def attack(probe: Probe, view: ServerView) -> Guess:
     leaks = [view.leaks[name] for name in probe.first if name in view.leaks]
     if not leaks:
         return Guess()
@@ -29,7 +29,7 @@ def attack(probe: Probe, view: View) -> Guess:
     span = Span(leaks, drop=True, besides=positions)
     if not span.rank:
         return Guess()
-    atoms = span.seen(probe.embedded(torch.arange(probe.vocabulary), 0))
+    atoms = span.project(probe.embedded(torch.arange(probe.vocabulary), 0))
     atoms /= atoms.norm(dim=1, keepdim=True).clamp(min=1e-20)
     # Embeddings crowd into a few directions, in which any token would fit.
     strengths, directions = torch.linalg.eigh((atoms.T @ atoms).double())
@@ -45,7 +45,7 @@ def pursue(atoms: torch.Tensor, mixtures: torch.Tensor) -> list[int]:
     width = len(mixtures)
     rest, basis = mixtures.clone(), torch.empty(width, 0)
     overlaps, left = atoms @ mixtures, torch.ones(len(atoms))
-    chosen, telling = list[int](), 0
+    chosen, significant = list[int](), 0
     for step in range(min(_MOST_ATOMS, 3 * width // 4)):
         _, strengths, turn = torch.linalg.svd(rest, full_matrices=False)
         if not (alive := int((strengths > _SOLVED).sum())):
@@ -54,17 +54,17 @@ def pursue(atoms: torch.Tensor, mixtures: torch.Tensor) -> list[int]:
             break
         scores = (overlaps @ (turn[:alive].T / strengths[:alive])).square().sum(1) / left
         chosen.append(best := int(scores.masked_fill(left < 1e-4, 0).argmax()))
-        if step - telling < _PATIENCE and scores[best] > _by_chance(
+        if step - significant < _PATIENCE and scores[best] > _by_chance(
             alive, width - step, len(atoms)
         ):
-            telling = step + 1
+            significant = step + 1
         new = atoms[best] - basis @ (basis.T @ atoms[best])
         new /= new.norm()
         basis, along, part = torch.cat([basis, new[:, None]], 1), atoms @ new, new @ rest
         rest.addr_(new, part, alpha=-1)
         overlaps.addr_(along, part, alpha=-1)
         left -= along.square()
-    return chosen[:telling]
+    return chosen[:significant]
 
 
 def _by_chance(mixtures: int, width: int, atoms: int) -> float:

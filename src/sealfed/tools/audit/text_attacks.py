@@ -11,43 +11,43 @@ from sealfed.config.settings import Config
 from sealfed.data.schema import Schema
 from sealfed.learning import training
 from sealfed.learning.language import setup
-from sealfed.learning.language.pretrained import Base
+from sealfed.learning.language.pretrained import BaseModelInfo
 from sealfed.learning.language.rouge import rouge_l
 from sealfed.learning.task import seed_model
 from sealfed.tools.audit import dager, leaks, sparse
 from sealfed.tools.audit.dager import Guess
 from sealfed.tools.audit.findings import BLIND, RECOVERED, SHOWN, Finding
-from sealfed.tools.audit.ground_truth import Truth
+from sealfed.tools.audit.ground_truth import GroundTruth
 from sealfed.tools.audit.probe import Probe
 from sealfed.tools.audit.transcript import Transcript
 
 _MOST_CLASSES = 32
-_MOST_COMPARED = 64  # Examples, each of which meets every guess.
+_MOST_COMPARED = 64  # Examples, each of which is compared with every guess.
 
 
 def findings(
-    config: Config, transcript: Transcript, number: int, site: str, truth: Truth
+    config: Config, transcript: Transcript, number: int, site: str, truth: GroundTruth
 ) -> list[Finding]:
     return score(config, attack(config, transcript, number, site), truth)
 
 
 def attack(config: Config, transcript: Transcript, number: int, site: str) -> dict[str, Guess]:
-    """All that the server does. Its arguments are all that it has."""
-    base = Base.open(config.model, training.device(config.train.device))
+    """Run each attack. The arguments hold only what a server has."""
+    base = BaseModelInfo.open(config.model, training.device(config.train.device))
     names = sorted({seen.site for seen in transcript.messages})
     ranks = setup.by_site("rank", config.method.ranks or [setup.DEFAULT_RANK], names, None)
     # The first adapter follows from the seed, and in a classifier from the number of classes too.
     for classes in range(2, _MOST_CLASSES + 1) if config.data.label else [0]:
         seed_model(config)
         schema = Schema((), classes or None, labels=list(range(classes)) or None)
-        tuner, own = setup.first_adapter(config, base, schema, ranks)
-        probe = Probe(tuner)
-        target = leaks.Target(
+        trainer, own = setup.first_adapter(config, base, schema, ranks)
+        probe = Probe(trainer)
+        target = leaks.AttackTarget(
             config, transcript, number, site, own[site], probe.first + probe.second
         )
-        if (view := leaks.view(target, tuner.adapter.read())).fits:
+        if (view := leaks.view(target, trainer.adapter.read())).fits:
             break
-    tuner.adapter.load(view.adapter)
+    trainer.adapter.load(view.adapter)
     batch = config.train.batch_size * (config.train.steps or _MOST_COMPARED)
     return {
         "dager": dager.attack(probe, view, batch, adapted=False),
@@ -56,9 +56,9 @@ def attack(config: Config, transcript: Transcript, number: int, site: str) -> di
     }
 
 
-def score(config: Config, guesses: dict[str, Guess], truth: Truth) -> list[Finding]:
+def score(config: Config, guesses: dict[str, Guess], truth: GroundTruth) -> list[Finding]:
     """The blind guess comes last. It is told how many tokens to name, which no attack is."""
-    tokenizer = Base.open(config.model, torch.device("cpu")).tokenizer
+    tokenizer = BaseModelInfo.open(config.model, torch.device("cpu")).tokenizer
     special, examples = set(tokenizer.all_special_ids), _sequences(truth.examples, truth.rows)
     true = {token for example in examples for token in example} - special
     others = [row for each in truth.others for row in _sequences(each, torch.arange(len(each)))]

@@ -16,11 +16,9 @@ _BOOKKEEPING = ("scheme", "key", "topic", "least")
 
 
 @dataclass(frozen=True)
-class Seen:
-    """One message."""
-
+class RecordedMessage:
     file: Path
-    way: str
+    direction: str
     site: str
     stage: str
     round: int
@@ -35,7 +33,7 @@ class Seen:
     def described(self) -> dict[str, Any]:
         return {
             "file": self.file.name,
-            "direction": self.way,
+            "direction": self.direction,
             "site": self.site,
             "round": self.round,
             "kind": self.kind,
@@ -48,7 +46,7 @@ class Seen:
 
 
 def readable(message: wire.Message) -> Arrays:
-    """Whatever opens as tensors. The message's own word on its scheme is not taken."""
+    """Whatever parses as tensors, regardless of the scheme that the message's header claims."""
     with suppress(MessageError):
         return plaintext.read(message)
     return {}
@@ -63,31 +61,30 @@ class Transcript:
     def updates(self) -> dict[int, list[str]]:
         """For each round of training, the sites that uploaded anything."""
         rounds: dict[int, dict[str, None]] = {}
-        for seen in self.messages:
-            if (seen.stage, seen.kind) == ("train", "upload"):
-                rounds.setdefault(seen.round, {})[seen.site] = None
+        for recorded in self.messages:
+            if (recorded.stage, recorded.kind) == ("train", "upload"):
+                rounds.setdefault(recorded.round, {})[recorded.site] = None
         return {number: list(sites) for number, sites in rounds.items()}
 
     def pick(self, number: int | None, site: str | None, usual: int) -> tuple[int, str]:
+        """The round and site to attack. Unless given, the round is the nearest to `usual`."""
         rounds = {n: sites for n, sites in self.updates().items() if site in (None, *sites)}
         if not rounds and site is None and number is None:
             return 1, self.messages[0].site  # Nothing was shared, and there is still an inventory.
         if not rounds or (number is not None and number not in rounds):
-            whose, when = (
-                f' from "{site}"' * bool(site),
-                f" in round {number}" * (number is not None),
-            )
+            whose = f' from "{site}"' if site else ""
+            when = "" if number is None else f" in round {number}"
             raise ConfigError(f"The transcript has no upload{whose}{when}.")
         if number is None:
             number = min(rounds, key=lambda each: (abs(each - usual), -each))
         return number, site or rounds[number][0]
 
     def uploads(self, number: int, site: str, step: str | None = None) -> list[Arrays]:
-        """The readable ones, of one step in clear or else of all."""
+        """A site's readable uploads in a round, or only those of one step."""
         return self._tensors("upload", number, site, step)
 
     def totals(self, number: int, step: str | None = None) -> list[Arrays]:
-        """As a site that stayed to the round's end got them."""
+        """A round's readable totals, as sent to a site that finished the round."""
         done = (
             s.site
             for s in self.messages
@@ -97,19 +94,19 @@ class Transcript:
 
     def _tensors(self, kind: str, number: int, site: str, step: str | None) -> list[Arrays]:
         return [
-            seen.tensors()
-            for seen in self.messages
-            if (seen.kind, seen.round, seen.site) == (kind, number, site)
-            and seen.shapes
-            and step in (None, str(seen.header.get("scheme")).rpartition("/")[2])
+            recorded.tensors()
+            for recorded in self.messages
+            if (recorded.kind, recorded.round, recorded.site) == (kind, number, site)
+            and recorded.shapes
+            and step in (None, str(recorded.header.get("scheme")).rpartition("/")[2])
         ]
 
 
-def _read(folder: Path) -> Iterator[Seen]:
+def _read(folder: Path) -> Iterator[RecordedMessage]:
     stage, number = "open", 0
     files = folder.glob("[0-9]*-*-*.sfed")
     for file in sorted(files, key=lambda file: (file.name.index("-"), file.name)):
-        (_, way, site), data = file.stem.split("-", 2), file.read_bytes()
+        (_, direction, site), data = file.stem.split("-", 2), file.read_bytes()
         try:
             message = wire.unpack(data)
         except MessageError as error:
@@ -118,4 +115,4 @@ def _read(folder: Path) -> Iterator[Seen]:
             stage, number = message.field("stage", str), message.field("round", int)
         shapes = {name: array.size for name, array in readable(message).items()}
         facts = stage, number, message.kind, message.header, len(data), shapes
-        yield Seen(file, way, unquote(site), *facts)
+        yield RecordedMessage(file, direction, unquote(site), *facts)

@@ -23,6 +23,7 @@ _SCORES = {
 
 
 def beats(attack: Record, blind: Record) -> bool:
+    """Whether an attack did clearly better than the blind guess."""
     if attack["examples_recovered"] > blind["examples_recovered"]:
         return True
     if attack["token_recall"] is None:
@@ -56,17 +57,19 @@ def scores(audit: Record) -> list[dict[str, str]]:
 
 def inventory(audit: Record) -> list[dict[str, str]]:
     kinds = defaultdict(list)
-    for seen in audit["inventory"]:
-        kinds[seen["direction"], seen["kind"], seen["scheme"] or ""].append(seen)
+    for message in audit["inventory"]:
+        kinds[message["direction"], message["kind"], message["scheme"] or ""].append(message)
     return [
         {
-            "Messages": f"{way}: {kind}" + f", {scheme}" * bool(scheme),
+            "Messages": f"{direction}: {kind}, {scheme}" if scheme else f"{direction}: {kind}",
             "Count": f"{len(group):,}",
-            "Bytes": decimal(sum(seen["bytes"] for seen in group)),
-            "Readable values": f"{sum(seen['readable_values'] for seen in group):,}",
-            "Readable fields": ", ".join(sorted({key for seen in group for key in seen["fields"]})),
+            "Bytes": decimal(sum(message["bytes"] for message in group)),
+            "Readable values": f"{sum(message['readable_values'] for message in group):,}",
+            "Readable fields": ", ".join(
+                sorted({key for message in group for key in message["fields"]})
+            ),
         }
-        for (way, kind, scheme), group in sorted(kinds.items(), reverse=True)
+        for (direction, kind, scheme), group in sorted(kinds.items(), reverse=True)
     ]
 
 

@@ -19,11 +19,11 @@ from sealfed.config.settings import Config, DataConfig
 from sealfed.data.examples import Examples
 from sealfed.learning import training
 from sealfed.learning.language import forms, pretrained
-from sealfed.learning.language.calibration import Seen
+from sealfed.learning.language.calibration import Activations
 from sealfed.learning.language.corpus import Corpus
 from sealfed.learning.language.passages import Passage, Passages
-from sealfed.learning.language.pretrained import Base
-from sealfed.learning.language.tuner import Tuner
+from sealfed.learning.language.pretrained import BaseModelInfo
+from sealfed.learning.language.trainer import LoraTrainer
 from sealfed.runtime.study import Study, StudyDraft
 from sealfed.tools.plan.dry_run import StandIn
 from sealfed.tools.plan.estimator import Estimator
@@ -37,15 +37,15 @@ class LanguageEstimator(Estimator):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._from_config_alone = not is_at_hand(config.model.name or "")
+        self._from_config_alone = not is_small_and_local(config.model.name or "")
         if self._from_config_alone:
-            self.stand_in = Sketched
+            self.stand_in = ConfigOnlyStandIn
 
     def draft(self, dry_config: Config) -> StudyDraft:
         if not self._from_config_alone:
             return super().draft(dry_config)
         draft = super().draft(dry_config.updated("train", device="cpu"))
-        use_in(cast(Corpus, draft.local_data), self.config)
+        use_config_only(cast(Corpus, draft.local_data), self.config)
         return draft
 
     def pace(self, study: Study, trainer: Any, data: Sequence[Examples]) -> tuple[float, float]:
@@ -70,7 +70,7 @@ def _lengths(study: Study) -> list[int]:
     return [len(row.tokens) for site in sites for row in site.train.rows]
 
 
-def is_at_hand(name: str) -> bool:
+def is_small_and_local(name: str) -> bool:
     """Whether the model is small and already on this machine, so that it can be timed."""
     file = Path(name, "model.safetensors")
     if not Path(name).is_dir():
@@ -79,37 +79,37 @@ def is_at_hand(name: str) -> bool:
     return file.is_file() and file.stat().st_size < _LARGEST_TO_LOAD
 
 
-def use_in(corpus: Corpus, config: Config) -> None:
+def use_config_only(corpus: Corpus, config: Config) -> None:
     name = config.model.name or ""
     with pretrained.loading("model.name", name):
         settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     device = training.device(config.train.device)
-    corpus.base = base = _Outline.sized(name, None, settings, config.model, device)
-    vars(corpus)["encoder"] = _Guesser(corpus.form, base.max_length)
+    corpus.base = base = _ShapesOnly.sized(name, None, settings, config.model, device)
+    vars(corpus)["encoder"] = _LengthGuesser(corpus.form, base.max_length)
 
 
-class Sketched(StandIn):
+class ConfigOnlyStandIn(StandIn):
     """It cannot run the model, so every layer looks alike to it and gets the full quota."""
 
-    def rehearse(self, examples: Examples) -> None:
+    def check_examples(self, examples: Examples) -> None:
         pass
 
-    def observe(self, state: Tensors, examples: Examples, rows: int) -> Seen:
+    def observe(self, state: Tensors, examples: Examples, rows: int) -> Activations:
         layers = self.adapter.layers
         norms = {name: np.ones(layer.in_features) for name, layer in layers.items()}
-        return Seen([np.eye(4)], dict.fromkeys(layers, 0), norms)
+        return Activations([np.eye(4)], dict.fromkeys(layers, 0), norms)
 
 
-def size(tuner: Tuner, config: Config, longest: int) -> dict[str, int]:
+def size(trainer: LoraTrainer, config: Config, longest: int) -> dict[str, int]:
     """Parameters, and bytes of memory for training on a batch of the longest examples."""
-    network, width = tuner.network, tuner.base.dtype.itemsize
+    network, width = trainer.network, trainer.base.dtype.itemsize
     parameters = sum(parameter.numel() for parameter in network.parameters())
-    trained = sum(parameter.numel() for parameter in tuner.adapter.parameters.values())
+    trained = sum(parameter.numel() for parameter in trainer.adapter.parameters.values())
     text = network.config.get_text_config()
     tokens = longest * min(config.train.batch_size, config.train.micro_batch_size or 2**20)
     # Backward keeps about one value for each output of a linear layer, and as many again as the
     # model is wide for each normalisation, rotation and adapter.
-    kept = sum(outputs for _, outputs in _linear(tuner)) * 1.5
+    kept = sum(outputs for _, outputs in _linear(trainer)) * 1.5
     kept += (6 * text.num_hidden_layers) * text.hidden_size
     if config.train.gradient_checkpointing:
         kept = kept / text.num_hidden_layers + text.hidden_size * text.num_hidden_layers
@@ -122,24 +122,24 @@ def size(tuner: Tuner, config: Config, longest: int) -> dict[str, int]:
     return {"parameters": parameters - trained, **memory, "memory": sum(memory.values())}
 
 
-def seconds_for_a_token(tuner: Tuner, device: torch.device) -> float:
+def seconds_for_a_token(trainer: LoraTrainer, device: torch.device) -> float:
     """Forward, from this machine's speed at multiplying matrices. Backward takes as long again."""
-    square = torch.ones(1024, 1024, dtype=tuner.base.dtype, device=device)
+    square = torch.ones(1024, 1024, dtype=trainer.base.dtype, device=device)
     float((square @ square)[0, 0])
     started = time.perf_counter()
     float((square @ square @ square)[0, 0])
-    products = sum(inputs * outputs for inputs, outputs in _linear(tuner))
+    products = sum(inputs * outputs for inputs, outputs in _linear(trainer))
     return (time.perf_counter() - started) / (2 * 1024**3) * products
 
 
-def _linear(tuner: Tuner) -> list[tuple[int, int]]:
+def _linear(trainer: LoraTrainer) -> list[tuple[int, int]]:
     """Inputs and outputs."""
-    layers = list(tuner.network.base_model.modules())
+    layers = list(trainer.network.base_model.modules())
     usual = [(each.in_features, each.out_features) for each in layers if type(each) is nn.Linear]
     return usual + [(each.nx, each.nf) for each in layers if isinstance(each, Conv1D)]
 
 
-class _Outline(Base):
+class _ShapesOnly(BaseModelInfo):
     def load(self, labels: Any) -> tuple[Any, list[str]]:
         """Each frozen weight is one zero, seen through a stride of 0."""
         kind = transformers.AutoModelForCausalLM
@@ -164,7 +164,7 @@ class _Outline(Base):
 
 
 @dataclass
-class _Guesser:
+class _LengthGuesser:
     """Passages of about the right length."""
 
     form: DataConfig

@@ -1,4 +1,4 @@
-"""What training a writer and training a classifier have in common."""
+"""LoRA training: what a causal language model and a sequence classifier have in common."""
 
 from collections.abc import Iterator
 
@@ -11,21 +11,23 @@ from sealfed.data.schema import Schema
 from sealfed.learning.language import calibration, passages
 from sealfed.learning.language.adapter import Adapter
 from sealfed.learning.language.passages import Passages
-from sealfed.learning.language.pretrained import Base
+from sealfed.learning.language.pretrained import BaseModelInfo
 from sealfed.learning.training import Trainer
 
 SCORING_ROWS, SCORING_TOKENS = 32, 2048
 
 
-class Tuner(Trainer):
-    def __init__(self, adapter: Adapter, base: Base, config: Config, schema: Schema) -> None:
+class LoraTrainer(Trainer):
+    def __init__(
+        self, adapter: Adapter, base: BaseModelInfo, config: Config, schema: Schema
+    ) -> None:
         super().__init__(adapter, config.train, schema)
         self.adapter, self.base, self._eval = adapter, base, config.eval
         self.network = adapter.network
         if config.train.gradient_checkpointing:
             self.network.activation_checkpointing_enable({"use_reentrant": False})
 
-    def observe(self, state: Tensors, examples: Examples, rows: int) -> calibration.Seen:
+    def observe(self, state: Tensors, examples: Examples, rows: int) -> calibration.Activations:
         return calibration.observe(self, state, examples, rows)
 
     def precision(self) -> torch.autocast:
