@@ -87,7 +87,7 @@ def test_a_models_config_alone_gives_the_same_sizes(tmp_path, texts, kind):
 def test_a_model_of_billions_is_sized_without_its_weights(tmp_path, texts):
     shape = {"hidden_size": 3200, "intermediate_size": 8640, "num_hidden_layers": 26}
     transformers.LlamaConfig(**shape, num_attention_heads=32).save_pretrained(tmp_path / "3b")
-    assert not outline.is_at_hand(str(tmp_path / "3b"))
+    assert not outline.is_small_and_local(str(tmp_path / "3b"))
     plan = sealfed.plan(
         tiny.settings(str(tmp_path / "3b"), "cka-lora", data=texts, model_={"targets": "q_proj"})
     )
