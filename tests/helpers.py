@@ -105,7 +105,8 @@ class Network(Simulation):
                 yield name, reply
 
     def ask(self, name, message):
-        return self.sites[name].handle(message)
+        [(_, reply)] = self.pool.deliver(message, [name])
+        return reply
 
 
 def federated_mean(values, weights, protection="ckks", fault=None, rounds=1, **settings):

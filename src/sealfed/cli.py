@@ -286,20 +286,13 @@ def join(
 @app.command()
 def key(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> None:
     """Make a secret key for the nodes of a Flower app that uses sealfed.flower."""
+    from sealfed.base.files import write_atomically
     from sealfed.protection.ckks.key import SecretKey
-    from sealfed.runtime.deploy.provisioning import write_secret
 
     with _plain_errors():
-        try:
-            write_secret(file, SecretKey.generate().to_bytes())
-        except FileExistsError:
-            raise ConfigError(f"{file} exists, and may be a key in use. Choose another.") from None
-        except OSError as error:
-            # Only a failed write names no file. It leaves part of a key behind.
-            if error.filename is None:
-                file.unlink(missing_ok=True)
-                error.filename = str(file)
-            raise
+        if file.exists():
+            raise ConfigError(f"{file} exists, and may be a key in use. Choose another.")
+        write_atomically(file, SecretKey.generate().to_bytes(), private=True)
     terminal.echo(f"Give {file} to every node, and never to the server.")
 
 

@@ -225,7 +225,7 @@ def test_a_site_with_nan_in_its_data_changes_nothing_for_the_others(caplog):
     assert same(result.state_dict(), without.state_dict())
     assert same(result.state_dict("c"), result.state_dict())
     assert (result.summary["absences"], result.summary["unscored"]) == (2, ["c"])
-    assert 'c sits this round out. "0.weight" holds NaN' in caplog.text
+    assert 'c abstains from this round. "0.weight" holds NaN' in caplog.text
 
 
 def test_a_test_loss_that_is_not_finite_is_reported_as_such():

@@ -19,7 +19,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and resource l
 DIES_WITH_A_WORKER = """
 import os, sys
 from pathlib import Path
-from sealfed.folder import claimed
+from sealfed.output.run_folder import claimed
 
 with claimed(Path(sys.argv[1])):
     if not os.fork():

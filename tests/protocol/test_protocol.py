@@ -22,10 +22,12 @@ from helpers import (
 )
 
 import sealfed
-from sealfed import FederationError, MessageError, SecretKey
+from sealfed import FederationError, MessageError
 from sealfed.base import wire
-from sealfed.protocol.site import Site
+from sealfed.learning.dp.account import Spending
+from sealfed.protection.secret import SiteKeys
 from sealfed.protocol.state import State
+from sealfed.runtime.local_site import LocalSite
 
 SCALARS = [{"w": np.full(PACKED, value)} for value in (0.25, 0.5, 1.0)]
 MARKER = 0.123456789
@@ -109,7 +111,7 @@ def test_a_site_with_nan_sits_out_and_names_the_tensor_at_home(protection, bad, 
     mean, result = federated_mean(values, [1, 1, 1], protection)
     assert mean["secret_name"] == pytest.approx(0.75, abs=1e-3)
     assert result.rounds[0]["absent"] == ["s0001"]
-    assert 's0001 sits this round out. "secret_name" holds NaN' in caplog.text
+    assert 's0001 abstains from this round. "secret_name" holds NaN' in caplog.text
 
 
 def test_an_imprecise_sum_is_redone_and_the_next_round_starts_wide():
@@ -181,8 +183,8 @@ def test_a_fedper_site_that_misses_a_round_and_restarts_keeps_its_head():
         if name == "c" and header.get("round") == 2:
             old = network.sites["c"]
             heads["before"] = copy.deepcopy(old.state.personal)
-            parts = old._config, old._key, old._protection, old._work
-            network.sites["c"] = Site("c", *parts, copy.deepcopy(old.state), old._timer)
+            new = LocalSite("c", old.program.draft, old.keys, old._side, Spending())
+            new.state, network.sites["c"] = copy.deepcopy(old.state), new
             return []
         if name == "c" and header.get("round") == 3:
             heads["after"] = network.sites["c"].state.personal
@@ -205,7 +207,7 @@ def test_a_fedper_head_is_in_no_message_and_no_relay():
     relays = [m for m in map(wire.unpack, network.seen) if m.kind == "state"]
     assert relays
     for relay in relays:
-        opened = State({}).caught_up(network.sites["a"]._key, relay)
+        opened = State({}).caught_up(network.sites["a"].keys, relay)
         assert (set(opened.shared), opened.personal) == ({"0.weight", "0.bias"}, {})
 
 
@@ -239,13 +241,14 @@ def test_a_site_that_restarts_from_an_old_state_does_not_train_on_it():
     assert [line["absent"] for line in network.run(0).rounds] == [[], ["c"], []]
 
 
-def test_a_relay_opens_only_whole_and_under_its_key(key):
+def test_a_relay_opens_only_whole_and_under_its_key():
+    key = SiteKeys()
     state = State(dict(small_net().state_dict()), {"mine": torch.ones(1)}, round=7)
     sealed = wire.unpack(state.seal(key, ""))
     assert State({}).caught_up(key, sealed).digest(key) == state.digest(key)
-    assert state.digest(key) != state.digest(SecretKey.generate())
+    assert state.digest(key) != state.digest(SiteKeys())
     nonce, body, tag = sealed.parts
     altered = replace(sealed, parts=[nonce, flip_bit(body, 20), tag])
-    for opener, message in ((SecretKey.generate(), sealed), (key, altered)):
+    for opener, message in ((SiteKeys(), sealed), (key, altered)):
         with pytest.raises(MessageError, match="altered, or has another key"):
             State({}).caught_up(opener, message)

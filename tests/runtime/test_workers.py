@@ -76,7 +76,7 @@ def test_workers_are_other_processes_and_a_users_code_gets_none_unasked(monkeypa
 def test_a_failure_in_a_worker_is_told_at_home(caplog):
     with pytest.raises(FederationError, match="At a: ZeroDivisionError"):
         run(2, method=lambda site: 1 / 0)
-    assert "a sits this round out" in caplog.text
+    assert "a abstains from this round" in caplog.text
 
 
 def test_a_worker_that_dies_stops_the_run_with_a_reason():

@@ -1,30 +1,44 @@
-"""The [protection] table."""
+"""The list of protections, and the [protection] table."""
 
-from typing import Literal, Self
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated
 
-import pydantic
-from pydantic import PositiveInt
+from pydantic import AfterValidator, PositiveInt
 
+from sealfed.base.wording import suggestion
 from sealfed.config.section import Section
+
+if TYPE_CHECKING:
+    from sealfed.protection.description import Protection
+
+PROTECTIONS = {
+    "ckks": "sealfed.protection.ckks.default",
+    "ckks-classic": "sealfed.protection.ckks.classic",
+    "none": "sealfed.protection.plaintext",
+}
+PLAINTEXT = "none"  # The baseline of every plan and sweep.
+
+
+def described(name: str) -> "type[Protection]":
+    return import_module(PROTECTIONS[name]).PROTECTION  # type: ignore[no-any-return]
+
+
+def _known(name: str) -> str:
+    if name not in PROTECTIONS:
+        known = ", ".join(PROTECTIONS)
+        raise ValueError(f'"{name}" is not one of {known}.{suggestion(name, PROTECTIONS)}')
+    return name
 
 
 class ProtectionConfig(Section):
-    name: Literal["ckks", "ckks-classic", "none"] = "ckks"
+    name: Annotated[str, AfterValidator(_known)] = "ckks"
     outer: PositiveInt = 28
     inner: PositiveInt = 26
     as_published: bool = False
 
-    @pydantic.model_validator(mode="after")
-    def _valid_primes(self) -> Self:
-        if self.name == "ckks-classic":
-            from sealfed.protection.ckks.classic_key import Parameters
-
-            Parameters(self.outer, self.inner)
-        return self
+    @property
+    def chosen(self) -> "Protection":
+        return described(self.name)(self)
 
     def check(self, *, sums_adapters: bool) -> None:
-        if sums_adapters and self.name == "ckks-classic":
-            raise ValueError(
-                "ckks-classic has noise of a fixed size, which can swamp the small sums of "
-                'an adapter. Use protection.name = "ckks".'
-            )
+        self.chosen.check(sums_adapters=sums_adapters)

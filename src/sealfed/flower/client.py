@@ -20,23 +20,31 @@ from flwr.app import (
     RecordDict,
 )
 
+from sealfed.base import wire
 from sealfed.base.errors import ConfigError, MessageError, UpdateError
 from sealfed.base.files import write_atomically
 from sealfed.flower import records
 from sealfed.protection.ckks.key import SecretKey
+from sealfed.protection.encoding.coder import MeanSteps
+from sealfed.protection.encoding.layout import Layout
 
 log = logging.getLogger("flwr")
 
 # Whole weights travel, so that a node needs no earlier round. That takes wider digits.
 _DIGITS = 2
-_HELD, _HELD_WEIGHT = "sealfed-arrays", "sealfed-weight"
+_HELD, _STEPS = "sealfed-arrays", "sealfed-steps"
 
 
 class ClientApp(flwr.clientapp.ClientApp):
-    """Takes the place of Flower's. The node's own config must have `sealfed-key`, a key's path.
+    """Takes the place of Flower's `ClientApp`, and encrypts what its handlers return.
 
-    Metrics stay at the node, except those named in `reveal`. `weighted_by_key` names the one that
-    weighs this node in the mean. The final model goes to `sealfed-out`, or else beside the key.
+    The node's config must have `sealfed-key`, the path of the nodes' shared key. The final model
+    goes to the path `sealfed-out`, or else beside the key.
+
+    Args:
+        mods: As in Flower.
+        reveal: The names of metrics that the server may read. All others stay at the node.
+        weighted_by_key: The metric that is this node's weight in the mean.
     """
 
     def __init__(
@@ -57,8 +65,8 @@ class ClientApp(flwr.clientapp.ClientApp):
             return Message(self._answer(message, context), reply_to=message)
         except Exception:
             # Flower would send the server the text, which can hold private values.
-            log.exception("This node sits the round out.")
-            return Message(Error(0, "The node sat out. Its own log says why."), reply_to=message)
+            log.exception("This node abstains from the round.")
+            return Message(Error(0, "The node abstained. Its own log says why."), reply_to=message)
 
     def _answer(self, message: Message, context: Context) -> RecordDict:
         kind, key_file = message.metadata.message_type, context.node_config.get("sealfed-key")
@@ -66,7 +74,7 @@ class ClientApp(flwr.clientapp.ClientApp):
             raise ConfigError("Start this node with --node-config 'sealfed-key=\"PATH\"'.")
         key = SecretKey.from_bytes(Path(str(key_file)).read_bytes())
         if kind == records.UPLOAD:
-            return _upload(key, message, context)
+            return _next_step(key, message, context)
         category, _, action = kind.partition(".")
         if kind != records.FINAL and (action != records.ACTION or category == "query"):
             raise MessageError(
@@ -116,39 +124,38 @@ class ClientApp(flwr.clientapp.ClientApp):
                 f'A train reply needs one ArrayRecord and the metric "{self._weight_key}".'
             )
         [context.state[_HELD]] = reply.array_records.values()
-        context.state[_HELD_WEIGHT] = ConfigRecord({"weight": float(metrics[self._weight_key])})
-        arrays, weight = _held(context)
+        arrays, weight = _held(context), float(metrics[self._weight_key])
+        context.state[_STEPS] = ConfigRecord({"weight": weight, "digits": _DIGITS, "layout": b""})
         forms = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
         return records.packed(
             upload=key.encrypt_ranges(arrays, weight, topic=topic), forms=json.dumps(forms).encode()
         )
 
 
-def _upload(key: SecretKey, message: Message, context: Context) -> RecordDict:
-    arrays, weight = _held(context)
-    if "ranges" in message.content:
-        ranges = message.content.array_records["ranges"]["total"].data
-        upload = key.encrypt(arrays, key.decrypt_ranges(ranges, arrays, digits=_DIGITS), weight)
-    else:
-        upload = key.encrypt_ranges(
-            arrays, weight, topic=str(message.content.config_records["sealfed"]["topic"])
-        )
-    return RecordDict({"values": records.packed(upload=upload)})
+def _next_step(key: SecretKey, message: Message, context: Context) -> RecordDict:
+    """Take a total, and give the next upload or, if that was the mean, the digits that it has."""
+    stored, total = context.state.config_records[_STEPS], message.content.array_records["sum"]
+    state: dict[str, Any] = dict(stored)
+    layout = Layout.from_bytes(state["layout"]) if state["layout"] else None
+    steps = MeanSteps(key.coder, _held(context), state["weight"], (), state["digits"], layout)
+    if steps.receive(data := total["total"].data) is not None:
+        return RecordDict({"sum": records.packed(digits=bytes([steps.digits]))})
+    stored["digits"] = steps.digits
+    stored["layout"] = steps.layout.to_bytes() if steps.layout else b""
+    return RecordDict({"sum": records.packed(upload=steps.upload(wire.unpack(data).id))})
 
 
 def _decrypted(key: SecretKey, sealed: ArrayRecord) -> dict[str, Any]:
-    forms = json.loads(sealed["forms"].data)
+    forms, [digits] = json.loads(sealed["forms"].data), sealed["digits"].data
     like = {
         name: np.broadcast_to(np.zeros((), dtype), shape) for name, (dtype, shape) in forms.items()
     }
-    return key.decrypt(
-        sealed["total"].data, key.decrypt_ranges(sealed["ranges"].data, like, digits=_DIGITS)
-    )
+    layout = key.decrypt_ranges(sealed["ranges"].data, like, digits=digits)
+    return key.decrypt(sealed["total"].data, layout)
 
 
-def _held(context: Context) -> tuple[dict[str, Any], float]:
-    weight: Any = context.state.config_records[_HELD_WEIGHT]["weight"]
-    return _arrays(context.state.array_records[_HELD]), weight
+def _held(context: Context) -> dict[str, Any]:
+    return _arrays(context.state.array_records[_HELD])
 
 
 def _arrays(record: ArrayRecord) -> dict[str, Any]:

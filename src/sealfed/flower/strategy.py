@@ -16,13 +16,16 @@ from sealfed.protection.ckks.adder import add
 
 log = logging.getLogger("flwr")
 
-Uploads = dict[int, bytes]
-
 
 class Encrypted(Strategy):
     """Wraps FedAvg or FedProx. The server never holds the model, apart from its first weights.
 
-    No sum has fewer than `min_sites` nodes: by default 3, or 2 until a third has connected.
+    Args:
+        strategy: Flower's own FedAvg or FedProx, which still samples and configures the nodes.
+        min_sites: The fewest nodes in a sum: by default 3, or 2 until a third has connected.
+
+    Raises:
+        ConfigError: The strategy is one that needs to read the weights on the server.
     """
 
     def __init__(self, strategy: Strategy, *, min_sites: int | None = None) -> None:
@@ -87,21 +90,24 @@ class Encrypted(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         contents = _contents(replies)
         first = {node: content.array_records["ranges"] for node, content in contents.items()}
-        ranges = {node: record["upload"].data for node, record in first.items()}
-        while len(ranges) >= self._least:
-            if len(ranges) == 2 and not self._has_warned:
+        uploads = _uploads(first)
+        while len(uploads) >= self._least:
+            ranges = add(uploads.values())
+            if len(uploads := _uploads(self._send_total(uploads, ranges))) < self._least:
+                break
+            if len(uploads) == 2 and not self._has_warned:
                 log.warning("In a sum of two nodes, each can work out the other's update.")
                 self._has_warned = True
-            ranges_total = add(ranges.values())
-            values = self._uploads(ranges, {"ranges": records.packed(total=ranges_total)})
-            if len(values) == len(ranges):
-                forms, total = first[next(iter(values))]["forms"].data, add(values.values())
-                return records.packed(forms=forms, ranges=ranges_total, total=total), _mean(
-                    contents.values()
-                )
-            # Ranges that count a missing node would make the steps too coarse for the others.
-            self._topic = secrets.token_hex(16)
-            ranges = self._uploads(values, {"sealfed": ConfigRecord({"topic": self._topic})})
+            # One node is enough to tell whether the mean is precise. If not, all start again.
+            total, waiting, checked = add(uploads.values()), list(uploads), dict[int, ArrayRecord]()
+            while waiting and not checked:
+                checked = self._send_total([waiting.pop(0)], total)
+            for node, reply in checked.items():
+                if "digits" in reply:
+                    parts = {"forms": first[node]["forms"].data, "digits": reply["digits"].data}
+                    mean = records.packed(**parts, ranges=ranges, total=total)
+                    return mean, _mean(contents.values())
+            uploads = _uploads(checked | self._send_total(waiting, total))
         log.warning(
             "Fewer than %d nodes saw the round through, so the model stays as it was.", self._least
         )
@@ -123,11 +129,9 @@ class Encrypted(Strategy):
             message.content["sealfed"] = ConfigRecord({"topic": self._topic})
         return marked
 
-    def _uploads(self, nodes: Iterable[int], content: dict[str, Any]) -> Uploads:
-        replies = self._ask(nodes, records.UPLOAD, content)
-        return {
-            node: reply.array_records["values"]["upload"].data for node, reply in replies.items()
-        }
+    def _send_total(self, nodes: Iterable[int], total: bytes) -> dict[int, ArrayRecord]:
+        replies = self._ask(nodes, records.UPLOAD, {"sum": records.packed(total=total)})
+        return {node: reply.array_records["sum"] for node, reply in replies.items()}
 
     def _ask(
         self, nodes: Iterable[int], kind: str, content: dict[str, Any]
@@ -144,6 +148,10 @@ class _Sealed(ArrayRecord):
         )
 
     to_torch_state_dict = to_numpy_ndarrays = _refuse
+
+
+def _uploads(replies: dict[int, ArrayRecord]) -> dict[int, bytes]:
+    return {node: record["upload"].data for node, record in replies.items()}
 
 
 def _contents(replies: Iterable[Message]) -> dict[int, RecordDict]:

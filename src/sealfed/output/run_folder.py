@@ -36,7 +36,7 @@ _LOCK = ".sealfed.lock"
 _LONGEST_NAME = 200
 # What runs used before these settings had defaults that depend on the study.
 _FIRST_MIN_SITES, _FIRST_SPLIT = 2, "position"
-_FROM_PYTHON = "# Given from Python, in place of the settings: "
+_FIRST_NOTE = "# Given from Python, in place of the settings: "  # Where release 0.1 lists them.
 
 
 class RunFolder:
@@ -81,24 +81,9 @@ class RunFolder:
         split_by = stored.get("data", {}).get("split_by", _FIRST_SPLIT)
         return config.with_defaults(stored.get("min_sites", _FIRST_MIN_SITES), split_by)
 
-    def require_given(self, parts: Collection[str]) -> None:
-        """Refuses to resume with other parts from Python than the run had."""
-        if not self.resumes or not (self.path / CONFIG).exists():
-            return
-        if set(had := from_python(self.path)) != set(parts):
-            then, now = (", ".join(f"{p}=" for p in each) or "nothing" for each in (had, parts))
-            raise ConfigError(
-                f"The run in {self.path} cannot be resumed: from Python it was given {then}, and "
-                f"now {now}. Call sealfed.run as at first, with resume=True."
-            )
-
-    def begin(
-        self, config: Config, sites: Collection[str], from_python: Collection[str] = ()
-    ) -> None:
+    def begin(self, config: Config, sites: Collection[str]) -> None:
         self.names = file_names(sites)
         heading = f"# A sealfed run, format {FORMAT}\n"
-        if from_python:
-            heading += f"{_FROM_PYTHON}{', '.join(from_python)}\n"
         with writing(self.path):
             while self._old:
                 old = self._old.pop(0)
@@ -205,10 +190,14 @@ def read_config(folder: Path) -> Config:
     return Config.load(folder / CONFIG).with_defaults(_FIRST_MIN_SITES, _FIRST_SPLIT)
 
 
-def from_python(folder: Path) -> list[str]:
-    """The parts of a run that its config.toml does not describe."""
+def given_from_python(folder: Path) -> list[str]:
+    """The arguments of `sealfed.run` that took the place of settings in config.toml."""
+    last, summary = Checkpoints(folder / "checkpoint").latest(), folder / "summary.json"
+    facts = last.facts if last else read_json(summary) if summary.exists() else {}
+    if "from_python" in facts or not (folder / CONFIG).exists():
+        return list(facts.get("from_python", ()))
     text = (folder / CONFIG).read_text(encoding="utf-8")
-    return text.partition(_FROM_PYTHON)[2].partition("\n")[0].replace(",", " ").split()
+    return text.partition(_FIRST_NOTE)[2].partition("\n")[0].replace(",", " ").split()
 
 
 def read_json(path: Path) -> Any:

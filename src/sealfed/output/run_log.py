@@ -123,7 +123,9 @@ class RunLog:
         self._took_part = set(facts.get("took_part", (site for each in named for site in each)))
         self._sum_sizes.update(facts.get("sum_sizes", {len(each) for each in named} - {1}))
 
-    def way_back(self, resumed_at: int | None, number: int, error: Exception) -> Checkpoint | None:
+    def checkpoint_before(
+        self, resumed_at: int | None, number: int, error: Exception
+    ) -> Checkpoint | None:
         """The checkpoint before round `number`, if a resumed run cannot get past that one."""
         if not self.folder or resumed_at != number:
             return None

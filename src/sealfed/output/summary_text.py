@@ -8,14 +8,10 @@ from typing import Any
 from rich.filesize import decimal
 
 from sealfed.base.wording import listed
+from sealfed.config.protections import described
 
 Rows = Iterator[tuple[str, str]]
 
-_READABLE = {
-    "ckks": "no weight, example count or score",
-    "ckks-classic": "each site's example count, but no weight or score",
-    "none": "every update, example count and score",
-}
 _SCORES = {
     "accuracy": "accuracy {:.1%}",
     "balanced_accuracy": "balanced {:.1%}",
@@ -75,7 +71,7 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
         times = f", {sent / plaintext:.2f}× plaintext's {decimal(plaintext)}" if plaintext else ""
         yield f"Bytes {way}", decimal(sent) + times
     time = f"{summary['seconds']['total']:.1f} s"
-    if summary["protection"] != "none":
+    if is_encrypted(summary):
         time += f", of which encryption took {encryption_share(summary['seconds']):.0%}"
     yield "Time", time
     if "l1_error" in summary:
@@ -86,7 +82,7 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
             f"ε = {spent['epsilon']:,.2f} at δ = {spent['delta']:g}, for {spent['covers']}",
         )
     figures = summary.get("figures", {})
-    if "actual_ratio" in figures and summary["protection"] != "none":
+    if "actual_ratio" in figures and is_encrypted(summary):
         actual, nominal = figures["actual_ratio"], figures["nominal_ratio"]
         yield "Encrypted", f"{actual:.2%} of each update (nominal ratio {nominal:.2%})"
     yield "Server could read", readable(summary)
@@ -96,15 +92,17 @@ def encryption_share(seconds: Mapping[str, float]) -> float:
     return (seconds["encrypt"] + seconds["aggregate"] + seconds["decrypt"]) / seconds["total"]
 
 
+def is_encrypted(summary: Mapping[str, Any]) -> bool:
+    return described(summary["protection"]).encrypts
+
+
 def is_selective(summary: Mapping[str, Any]) -> bool:
-    return summary["protection"] != "none" and bool(
-        summary["clear_values"] or summary.get("selective")
-    )
+    return is_encrypted(summary) and bool(summary["clear_values"] or summary.get("selective"))
 
 
 def readable(summary: Mapping[str, Any]) -> str:
     if not is_selective(summary):
-        return _READABLE[summary["protection"]]
+        return described(summary["protection"]).leaks
     ratio = summary.get("figures", {}).get("actual_ratio")
     share = "most" if ratio is None else f"{1 - ratio:.2%}"
     return (

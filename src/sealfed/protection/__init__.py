@@ -1,1 +1,1 @@
-"""Protections say how a sum is hidden. Each has a side for the sites and one for the server."""
+"""How a sum is hidden. A protection sees named arrays, and never a model."""

@@ -1,6 +1,7 @@
 """`none`: the baseline. The server reads every change, weight and score."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,41 @@ from sealfed.base import arrays, wire
 from sealfed.base.arrays import Update
 from sealfed.base.errors import MessageError
 from sealfed.protection import sums
-from sealfed.protection.requests import Exchange, MeanRequest, RoundContext
+from sealfed.protection.description import Adders, Exchange, Protection, RoundContext, SiteSide
+from sealfed.protection.pricing import Job, Quote
+from sealfed.protection.requests import MeanRequest
+from sealfed.protection.secret import SiteKeys
 
 SCHEME = "none"
 
 
-class Plain:
-    def mean(self, share: MeanRequest, line: RoundContext) -> Exchange[dict[str, Any]]:
-        changes = share.changes()
-        total = yield _upload(changes, share.weight, line.topic)
+class Plaintext(Protection):
+    leaks = "every update, example count and score"
+    encrypts, security_bits = False, 0
+
+    def site_side(self, keys: SiteKeys) -> SiteSide:
+        return PlainSide()
+
+    def server_side(self, key_id: str) -> Adders:
+        return {SCHEME: PlainSum}
+
+    def quotes(self, job: Job) -> Iterator[Quote]:
+        """Bytes are handled at about a gigabyte a second."""
+        yield Quote(
+            {}, lambda sums, _: sums.plaintext + Counter(nanoseconds=sums.plaintext.total())
+        )
+
+
+class PlainSide:
+    def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]:
+        changes = request.changes()
+        total = yield _upload(changes, request.weight, context.reply_id)
         mean = read(sums.open_total(total, key=""))
         specs = arrays.describe(changes)
-        return share.from_changes({spec.name: spec.restore(mean[spec.name]) for spec in specs})
+        return request.from_changes({spec.name: spec.restore(mean[spec.name]) for spec in specs})
 
-    def tally(self, numbers: Sequence[float], line: RoundContext) -> Exchange[list[float]]:
-        upload = _upload({"numbers": np.array(numbers, np.float64)}, 1.0, line.topic)
+    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
+        upload = _upload({"numbers": np.array(numbers, np.float64)}, 1.0, context.reply_id)
         total = sums.open_total((yield upload), key="")
         return [float(mean * total.field("sites", int)) for mean in read(total)["numbers"]]
 
@@ -34,8 +55,8 @@ class Plain:
 class PlainSum(sums.Sum):
     """Adds in float64, and its total is already the weighted mean."""
 
-    def __init__(self, topic: str | None) -> None:
-        super().__init__(SCHEME, "", topic)
+    def __init__(self, reply_id: str | None) -> None:
+        super().__init__(SCHEME, "", reply_id)
         self._sums: dict[str, arrays.Floats] = {}
         self._forms: dict[str, tuple[Any, ...]] = {}
         self._weight = 0.0
@@ -61,14 +82,14 @@ class PlainSum(sums.Sum):
         return [safetensors.numpy.save(mean)]
 
 
-def _upload(update: Update, weight: float, topic: str) -> bytes:
+def _upload(update: Update, weight: float, reply_id: str) -> bytes:
     values = {}
     for spec in arrays.describe(update):
         # Other types travel as float64, so that their mean is rounded once, at the site.
         dtype = np.float32 if spec.dtype == "float32" else np.float64
         values[spec.name] = np.asarray(arrays.to_numpy(update[spec.name]), dtype, order="C")
         arrays.peak(spec.name, values[spec.name])
-    return sums.pack_upload(SCHEME, "", topic, [safetensors.numpy.save(values)], weight=weight)
+    return sums.pack_upload(SCHEME, "", reply_id, [safetensors.numpy.save(values)], weight=weight)
 
 
 def read(message: wire.Message) -> dict[str, NDArray[Any]]:
@@ -77,3 +98,6 @@ def read(message: wire.Message) -> dict[str, NDArray[Any]]:
         return dict(safetensors.numpy.load(bytes(part)))
     except (SafetensorError, ValueError) as error:
         raise MessageError(f"The {message.kind} is malformed.") from error
+
+
+PROTECTION = Plaintext

@@ -1,23 +1,15 @@
-"""What a method asks for, and what a protection must do about it."""
+"""What a site's program can ask for, and the one loop that answers such requests."""
 
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
 from sealfed.base import arrays
 from sealfed.base.arrays import Update
-from sealfed.base.timing import Timer
-from sealfed.protection.sums import Sum
 
 T = TypeVar("T")
-
-Exchange = Generator[bytes, bytes, T]
-"""Yields uploads and is sent the total of each."""
-
-Adders = Mapping[str, Callable[[str], Sum]]
-"""The server's side of a protection: for each scheme that it accepts, a new sum for a topic."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +41,20 @@ def share(
     origin: Update | None = None,
     precise: Collection[str] = (),
 ) -> MeanRequest:
-    """Ask for the weighted mean of `values` over the sites: `mean = yield share(values, weight)`.
+    """Ask for a weighted mean over the sites, as in `mean = yield share(values, weight)`.
 
-    Where every site holds the same `origin` for a tensor, only the change from it travels, and the
-    1% bound applies to that change. Tensors named in `precise` get the widest digits.
+    Args:
+        values: This site's tensors or arrays, by name. Every site must give the same shapes.
+        weight: This site's weight, such as its number of examples. It travels protected too.
+        origin: Tensors that every site holds alike. Only the change from each is sent, and the
+            1% bound on the error applies to that change.
+        precise: The names of tensors that need the most precision, such as variances.
+
+    Returns:
+        A request to yield from a method. The method is then sent the mean of `values`.
+
+    Raises:
+        UpdateError: The weight is not 0 or from 1e-15 to 1e15.
     """
     return MeanRequest(values, arrays.checked_weight(weight), origin or {}, precise)
 
@@ -73,19 +75,17 @@ class ClearRequest:
     weight: float = 1.0
 
 
-@dataclass
-class RoundContext:
-    """A site's line to the server during one round."""
-
-    topic: str  # The id of the message being answered, which ties an upload to its round and step.
-    digits: dict[str, int] = field(default_factory=dict)  # The width that each sum starts from.
-    timer: Timer = field(default_factory=Timer)
-    sites: int = 0  # In the last total.
+Request = MeanRequest | SumRequest | ClearRequest
 
 
-class Protection(Protocol):
-    """A site's side of a protection. It sees named arrays, and never a model."""
-
-    def mean(self, share: MeanRequest, line: RoundContext) -> Exchange[dict[str, Any]]: ...
-
-    def tally(self, numbers: Sequence[float], line: RoundContext) -> Exchange[list[float]]: ...
+def drive(requests: Generator[Any, Any, T], answer: Callable[[Any], Any]) -> Generator[Any, Any, T]:
+    """Send each of `requests` its answer. If `answer` is a generator, what it yields passes on."""
+    reply = None
+    while True:
+        try:
+            request = requests.send(reply)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        reply = answer(request)
+        if isinstance(reply, Generator):
+            reply = yield from reply

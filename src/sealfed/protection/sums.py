@@ -20,9 +20,9 @@ class Sum(ABC):
     A key or topic of None is taken from the first upload.
     """
 
-    def __init__(self, scheme: str, key: str | None, topic: str | None) -> None:
+    def __init__(self, scheme: str, key: str | None, reply_id: str | None) -> None:
         self.sites = 0
-        self._header: dict[str, Any] = {"scheme": scheme, "key": key, "topic": topic}
+        self._header: dict[str, Any] = {"scheme": scheme, "key": key, "topic": reply_id}
         self._least = 1
         self._seen: set[str] = set()
 
@@ -50,6 +50,12 @@ class Sum(ABC):
             )
         return wire.pack("total", self._header | {"sites": self.sites}, self._parts())
 
+    def of(self, uploads: Iterable[bytes]) -> bytes:
+        """Add them all, and give the total."""
+        for upload in uploads:
+            self.add(wire.unpack(upload))
+        return self.total()
+
     @abstractmethod
     def _fold(self, upload: wire.Message) -> None:
         """Add the upload's parts, or raise MessageError and change nothing."""
@@ -60,17 +66,17 @@ class Sum(ABC):
 
 
 def pack_upload(
-    scheme: str, key: str, topic: str, parts: Iterable[bytes], least: int = 2, **more: float
+    scheme: str, key: str, reply_id: str, parts: Iterable[bytes], least: int = 2, **more: float
 ) -> bytes:
     """Build an upload, which asks to be released only in a sum of at least `least`."""
-    header = {"scheme": scheme, "key": key, "topic": topic, "least": least}
+    header = {"scheme": scheme, "key": key, "topic": reply_id, "least": least}
     return wire.pack("upload", header | more, parts)
 
 
-def open_total(total: bytes, key: str, topic: str | None = None) -> wire.Message:
+def open_total(total: bytes, key: str, reply_id: str | None = None) -> wire.Message:
     message = wire.unpack(total, "total")
     if message.field("key", str) != key:
         raise MessageError("The total was made under another key.")
-    if topic not in (None, message.field("topic", str)):
+    if reply_id not in (None, message.field("topic", str)):
         raise MessageError("The total belongs to another round or layout.")
     return message

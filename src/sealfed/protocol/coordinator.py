@@ -13,7 +13,7 @@ from sealfed.base import seeds, wire
 from sealfed.base.errors import FederationError, MessageError
 from sealfed.base.timing import Timer
 from sealfed.config.settings import Config
-from sealfed.protection.requests import Adders
+from sealfed.protection.selective import steps
 from sealfed.protection.sums import Sum
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class RoundOutcome:
     rejected: dict[str, str] = field(default_factory=dict)
     sums: int = 0
     majority: list[str] = field(default_factory=list)  # Those that hold the global state.
-    sat_out: set[str] = field(default_factory=set)
+    abstained: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:
@@ -49,15 +49,15 @@ class RoundOutcome:
         return sorted(set(self.asked) - set(self.sites))
 
 
-def draw_size(config: Config, sites: int) -> int:
+def sample_size(config: Config, sites: int) -> int:
     return max(config.min_sites, round(config.fraction * sites))
 
 
-def drawn(
+def sampled(
     config: Config, sites: Sequence[str], number: int, present: Collection[str] | None = None
 ) -> list[str]:
     """A site that is drawn but not `present` gives its place to the next in the draw."""
-    count = draw_size(config, len(sites))
+    count = sample_size(config, len(sites))
     order = sorted(sites, key=lambda site: seeds.derive(config.seed, "draw", number, site))
     standing_in = [site for site in order if present is None or site in present]
     return sorted({*order[:count], *standing_in[:count]})
@@ -68,12 +68,13 @@ class Coordinator:
         self,
         config: Config,
         sites: Sequence[str],
-        adders: Adders,
+        key_id: str,
         transport: Transport,
         timer: Timer,
     ) -> None:
         self._config, self._sites = config, sorted(sites)
-        self._adders, self._transport, self._timer = adders, transport, timer
+        self._adders = {**config.protection.chosen.server_side(key_id), **steps.for_method(config)}
+        self._transport, self._timer = transport, timer
         self.digest: str | None = None  # Of the global state, under the sites' key.
         self._holders: set[str] = set()
 
@@ -82,7 +83,7 @@ class Coordinator:
         return self.play("open", 0, self._sites)
 
     def train(self, number: int, present: Collection[str] | None = None) -> RoundOutcome:
-        return self.play("train", number, drawn(self._config, self._sites, number, present))
+        return self.play("train", number, sampled(self._config, self._sites, number, present))
 
     def close(self) -> RoundOutcome:
         """Every site gets the final model, personalises it and is scored."""
@@ -177,20 +178,20 @@ class Coordinator:
         self, message: bytes, sites: Sequence[str], outcome: RoundOutcome
     ) -> Iterator[tuple[str, wire.Message]]:
         """The first whole reply of each site that answers this very message and takes part."""
-        topic, waiting = wire.unpack(message).id, set(sites)
+        reply_id, waiting = wire.unpack(message).id, set(sites)
         for site, data in self._transport(message, sites):
             try:
                 if site not in waiting:
                     raise MessageError("The reply was sent twice, or unasked.")
                 reply = wire.unpack(data)
-                if reply.field("topic", str) != topic:
+                if reply.field("topic", str) != reply_id:
                     raise MessageError("The reply belongs to another round or step.")
             except MessageError as error:
                 self._reject(site, error, outcome)
                 continue
             waiting.remove(site)
             if reply.kind == "out":
-                outcome.sat_out.add(site)
+                outcome.abstained.add(site)
             else:
                 yield site, reply
 
@@ -206,5 +207,7 @@ class Coordinator:
             f"part, and min_sites is {self._config.min_sites}."
         )
         raise (
-            MostAbstained(reason) if len(outcome.sat_out) > len(sites) else FederationError(reason)
+            MostAbstained(reason)
+            if len(outcome.abstained) > len(sites)
+            else FederationError(reason)
         )

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from sealfed.base import arrays, wire
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import MessageError
-from sealfed.protection.ckks.key import SecretKey
+from sealfed.protection.secret import SiteKeys
 
 Yardstick = tuple[float, float]
 """The norm of a usual update, and the steps times the learning rate that it took."""
@@ -35,29 +35,29 @@ class State:
     terms: str = ""  # As JSON: the settings that deployed sites found they had in common.
     yardstick: Yardstick | None = None
 
-    def digest(self, key: SecretKey) -> str:
+    def digest(self, keys: SiteKeys) -> str:
         """Lets the server see which sites agree. Without the key it cannot test a guess."""
         content = xxhash.xxh3_128(self._counters())
         for name, tensor in sorted(self._common().items()):
             content.update(name.encode())
             content.update(arrays.to_numpy(tensor.contiguous()).data)
-        keyed = hmac.HMAC(key.derive("digest"), hashes.SHA256())
+        keyed = hmac.HMAC(keys.derive("digest"), hashes.SHA256())
         keyed.update(content.digest())
         return keyed.finalize()[:16].hex()
 
-    def seal(self, key: SecretKey, topic: str) -> bytes:
+    def seal(self, keys: SiteKeys, reply_id: str) -> bytes:
         """The common part, under AES-GCM, for a site that is behind."""
         nonce = os.urandom(_NONCE_BYTES)
-        encryptor = Cipher(algorithms.AES(key.derive("relay")), modes.GCM(nonce)).encryptor()
+        encryptor = Cipher(algorithms.AES(keys.derive("relay")), modes.GCM(nonce)).encryptor()
         sealed = encryptor.update(self.common_bytes()) + encryptor.finalize()
-        return wire.pack("state", {"topic": topic}, [nonce, sealed, encryptor.tag])
+        return wire.pack("state", {"topic": reply_id}, [nonce, sealed, encryptor.tag])
 
-    def caught_up(self, key: SecretKey, message: wire.Message) -> "State":
+    def caught_up(self, keys: SiteKeys, message: wire.Message) -> "State":
         """This state, with its common part replaced by a sealed one."""
         try:
             nonce, sealed, tag = message.parts
             mode = modes.GCM(bytes(nonce), bytes(tag))
-            decryptor = Cipher(algorithms.AES(key.derive("relay")), mode).decryptor()
+            decryptor = Cipher(algorithms.AES(keys.derive("relay")), mode).decryptor()
             content = decryptor.update(sealed) + decryptor.finalize()
         except (InvalidTag, ValueError):
             raise MessageError("The relayed state was altered, or has another key.") from None

@@ -1,4 +1,4 @@
-"""The sites of one process, with their checkpoints and results. A simulation has all of them."""
+"""Checkpoints and results, from the reports of this process's sites. A simulation has them all."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -8,19 +8,16 @@ from typing import Any
 
 import torch
 
-from sealfed.base.errors import DataError
 from sealfed.learning.dp.account import Spending
 from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.reports import run_report
 from sealfed.output.run_folder import SPENDING
 from sealfed.output.run_log import RunLog
-from sealfed.protection.ckks.key import SecretKey
-from sealfed.protection.requests import Protection
 from sealfed.protocol.coordinator import RoundOutcome
-from sealfed.protocol.site import Site
 from sealfed.protocol.state import State
+from sealfed.runtime import resume
+from sealfed.runtime.local_site import SiteReport
 from sealfed.runtime.result import Result
-from sealfed.runtime.site_program import SiteProgram
 from sealfed.runtime.study import Study, StudyDraft
 
 _COMMON = "common"
@@ -35,30 +32,22 @@ def deterministic() -> Iterator[None]:
         yield
 
 
+def common_state(checkpoint: Checkpoint) -> State:
+    return State({}).with_common(checkpoint.read(_COMMON))
+
+
 class SiteHost:
-    def __init__(
-        self,
-        draft: StudyDraft,
-        key: SecretKey,
-        protection: Protection,
-        run_log: RunLog,
-        rounds: type[SiteProgram] = SiteProgram,
-    ) -> None:
+    def __init__(self, draft: StudyDraft, run_log: RunLog) -> None:
         self.draft, self.run_log = draft, run_log
-        names, timer = sorted(draft.local_data.names), run_log.timer
-        folder = run_log.folder
+        names, folder = sorted(draft.local_data.names), run_log.folder
         self.spending = (
             Spending(folder.path / SPENDING, folder.keeps_spending) if folder else Spending()
         )
-        self.work = {name: rounds(name, draft, timer, key.derive, self.spending) for name in names}
-        self.sites = {
-            name: Site(name, draft.config, key, protection, work, State({}), timer)
-            for name, work in self.work.items()
-        }
-        self._known: dict[str, Any] = {"scores": {}, "own": {}, "shared": 0, "clear": 0}
-        self._rows = {name: draft.local_data.digest(name) for name in names} if folder else {}
+        self.reports = {name: SiteReport(State({})) for name in names}  # Each site's latest.
         # What most sites held after the last whole round. Only its common part counts.
         self.global_state = State({})
+        self._known: dict[str, Any] = {"scores": {}, "own": {}, "shared": 0, "clear": 0}
+        self._rows = {name: draft.local_data.digest(name) for name in names} if folder else {}
 
     @property
     def study(self) -> Study:
@@ -71,88 +60,76 @@ class SiteHost:
 
     def begin(self) -> None:
         if (folder := self.run_log.folder) and not folder.names:
-            folder.begin(self.study.config, self.sites, self.draft.from_python)
+            folder.begin(self.study.config, self.reports)
             self.spending.begin()
 
-    def note(self, outcome: RoundOutcome, **more: Any) -> None:
-        """Take in a whole round. The server has no scores, but its sites all have the same."""
-        work, known = self.work[outcome.majority[0]], self._known
-        self.global_state = self.sites[work.name].state
+    def receive(self, name: str, report: SiteReport, workers: int = 1) -> None:
+        self.reports[name], self.spending.entries[name] = report, report.spent
+        for phase, seconds in report.seconds.items():
+            self.run_log.timer.seconds[phase] += seconds / workers
+        if report.failure and report.is_fatal:
+            raise report.failure
+
+    def end_round(self, outcome: RoundOutcome, **more: Any) -> None:
+        """The server has no scores, but all the sites of a round have the same."""
+        report, known = self.reports[outcome.majority[0]], self._known
+        self.global_state, rounds = report.state, [each.round for each in self.reports.values()]
         self.run_log.attend(outcome)
-        known["shared"] = max(
-            known["shared"], *(site.shared_values for site in self.sites.values())
-        )
-        known["clear"] = max(known["clear"], *(site.clear_values for site in self.sites.values()))
+        known["shared"] = max(known["shared"], *(each.shared_values for each in rounds))
+        known["clear"] = max(known["clear"], *(each.clear_values for each in rounds))
+        scores = report.round.federation_scores
         if outcome.stage == "train":
-            self.run_log.end_round(
-                outcome, work.federation_scores | {"figures": work.figures} | more
-            )
+            self.run_log.end_round(outcome, scores | {"figures": report.round.figures} | more)
         else:
-            known["scores"] |= work.federation_scores
+            known["scores"] |= scores
         if outcome.stage == "close":
-            known["own"] = {name: work.own_scores for name, work in self.work.items()}
+            known["own"] = {name: each.round.own_scores for name, each in self.reports.items()}
 
     def save(self, outcome: RoundOutcome, **facts: Any) -> None:
         """The common state is stored once, and a personal one only when it has changed."""
         if not self.run_log.folder:
             return
-        states = {name: self.sites[name].state for name in outcome.sites}
+        states = {name: self.reports[name].state for name in outcome.sites}
         messages = {_COMMON: self.global_state.common_bytes()}
         if outcome.stage != "open":
             messages |= {f"site/{n}": s.personal_bytes() for n, s in states.items() if s.personal}
-        trained = {name: site.state.rounds_trained for name, site in self.sites.items()}
+        trained = {name: report.state.rounds_trained for name, report in self.reports.items()}
         facts |= {"known": self._known, "trained": trained, "rows": self._rows}
-        self.run_log.save(outcome.round, facts, messages)
+        self.run_log.save(outcome.round, facts | {"from_python": self.draft.from_python}, messages)
 
-    def require_same_rows(self, checkpoint: Checkpoint) -> None:
-        """With other rows, or another order, what a model was trained on could become its test."""
-        stored = checkpoint.facts.get("rows", self._rows)  # An older checkpoint has no digests.
-        if changed := [name for name, rows in self._rows.items() if stored.get(name) != rows]:
-            raise DataError(
-                f'The run cannot be resumed: the rows of site "{changed[0]}", their order or their '
-                f"split are not those of round {checkpoint.round}. Put the data and its settings "
-                "back as they were, or start a new run in another folder."
-            )
-
-    @staticmethod
-    def common_state(checkpoint: Checkpoint) -> State:
-        return State({}).with_common(checkpoint.read(_COMMON))
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.global_state = common = self.common_state(checkpoint)
-        self.draft.settle(common.schema)
-        for name, site in self.sites.items():
-            site.state = replace(common, rounds_trained=checkpoint.facts["trained"][name])
+    def restore(self, checkpoint: Checkpoint) -> dict[str, State]:
+        """Returns each site's state. Check the settings first, since this cuts the log back."""
+        resume.require_same_rows(self._rows, checkpoint)
+        self.global_state, self._known = common_state(checkpoint), checkpoint.facts["known"]
+        for name in self.reports:
+            state = replace(self.global_state, rounds_trained=checkpoint.facts["trained"][name])
             if f"site/{name}" in checkpoint.files:
-                site.state = site.state.with_personal(checkpoint.read(f"site/{name}"))
-        self._known = checkpoint.facts["known"]
+                state = state.with_personal(checkpoint.read(f"site/{name}"))
+            self.reports[name] = SiteReport(state)
+        self.run_log.restore(checkpoint)
+        return {name: report.state for name, report in self.reports.items()}
 
     def result(self) -> Result:
         """The models as they stand, saved if there is a folder."""
         study, folder = self.study, self.run_log.folder
-        # A site that was not drawn lately would otherwise be left with an older global state.
+        # A site that was not sampled lately would otherwise be left with an older global state.
         states = {
             name: replace(
                 self.global_state,
-                personal=site.state.personal or study.start.personal,
-                rounds_trained=site.state.rounds_trained,
+                personal=report.state.personal or study.start.personal,
+                rounds_trained=report.state.rounds_trained,
             )
-            for name, site in self.sites.items()
+            for name, report in self.reports.items()
         }
-        result = Result(
-            study.config,
-            study.schema,
-            folder.path if folder else None,
-            study.trainer.weights,
-            states,
-        )
+        path = folder.path if folder else None
+        result = Result(study.config, study.schema, path, study.trainer.weights, states)
         result.rounds, result.site_scores = self.run_log.rounds, self._known["own"]
         if folder:
             result.save(folder)
         return result
 
     @contextmanager
-    def keeping_models(self) -> Iterator[None]:
+    def saving_on_error(self) -> Iterator[None]:
         """A run that stops early keeps the models of its last whole round, if the disk allows."""
         try:
             yield
@@ -177,8 +154,9 @@ class SiteHost:
         result.summary = self.run_log.summary(config, unscored, attendance) | scores
         result.summary |= {
             "method": "custom" if "method" in self.draft.from_python else config.method.name,
+            "from_python": self.draft.from_python,
             "shared_values": shared,
-            "clear_values": shared if config.protection.name == "none" else known["clear"],
+            "clear_values": known["clear"] if config.protection.chosen.encrypts else shared,
             "bytes_plaintext": 4 * shared * sum(len(line["sites"]) for line in result.rounds),
             "data": study.account(self.draft.local_data.left_out),
             "ranks": study.ranks or None,

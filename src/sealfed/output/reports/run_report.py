@@ -40,7 +40,7 @@ def write(folder: Path) -> Path:
         ],
         costs=_costs(summary),
         readable=summary_text.readable(summary),
-        exposed=summary["protection"] == "none" or summary_text.is_selective(summary),
+        exposed=not summary_text.is_encrypted(summary) or summary_text.is_selective(summary),
         warning=summary.get("warning"),
         attendance=_attendance(rounds),
         traffic=[
@@ -63,7 +63,7 @@ def _tiles(summary: Record, metric: str) -> list[tuple[str, str]]:
     ]
     if plaintext := summary.get("bytes_plaintext"):
         tiles.append((f"{summary['bytes_up'] / plaintext:.2f}×", "Plaintext's bytes, up"))
-    if summary["protection"] != "none":
+    if summary_text.is_encrypted(summary):
         tiles.append(
             (f"{summary_text.encryption_share(summary['seconds']):.0%}", "Time in encryption")
         )
@@ -134,7 +134,7 @@ def _sites(sites: Mapping[str, Record], metric: str) -> Markup | None:
 def _costs(summary: Record) -> Markup | None:
     seconds = dict(summary["seconds"])
     seconds["other"] = max(0.0, 2 * seconds.pop("total") - sum(summary["seconds"].values()))
-    hiding = ("encrypt", "aggregate", "decrypt") if summary["protection"] != "none" else ()
+    hiding = ("encrypt", "aggregate", "decrypt") if summary_text.is_encrypted(summary) else ()
     with charts.chart(2, height=2.7) as made:
         left, right = made.panels
         for row, way in enumerate(("up", "down")):

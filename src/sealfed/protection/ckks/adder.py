@@ -12,8 +12,8 @@ SCHEME = "ckks"
 
 
 class CkksSum(Sum):
-    def __init__(self, key: str | None, topic: str | None) -> None:
-        super().__init__(SCHEME, key, topic)
+    def __init__(self, key: str | None, reply_id: str | None) -> None:
+        super().__init__(SCHEME, key, reply_id)
         self._blocks = seal.Blocks()
 
     def _fold(self, upload: wire.Message) -> None:
@@ -36,9 +36,18 @@ def add(
 ) -> bytes:
     """Add uploads as they come, holding one at a time. It needs no key.
 
-    A damaged, repeated or foreign upload raises a MessageError that gives its position. With
-    `on_reject`, it is reported there instead and the others are still added. Uploads must match
-    `key_id` and `layout_id` where these are given, and otherwise the first upload.
+    Args:
+        uploads: From `SecretKey.encrypt`, or all from `SecretKey.encrypt_ranges`.
+        key_id: The key that the uploads must be under. By default, the first upload's.
+        layout_id: The layout that they must have. By default, the first upload's.
+        on_reject: Is told the position of each bad upload and why, and the rest are still added.
+
+    Returns:
+        The total, for every site to decrypt.
+
+    Raises:
+        MessageError: An upload is damaged, repeated or foreign, and there is no `on_reject`.
+        FederationError: Only one upload was added, so the total would be that site's update.
     """
     total = CkksSum(key_id, layout_id)
     for index, upload in enumerate(uploads):

@@ -1,50 +1,147 @@
 """`ckks-classic`: the paper's protocol. Whole weights are encrypted, and example counts are not."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from sealfed.base import arrays, wire
-from sealfed.protection.ckks.classic_key import ClassicKey
-from sealfed.protection.ckks.key import SecretKey
-from sealfed.protection.ckks.packed import Tuned
-from sealfed.protection.plaintext import Plain
-from sealfed.protection.requests import Exchange, MeanRequest, RoundContext
+from sealfed.base.arrays import Floats
+from sealfed.base.errors import ConfigError
+from sealfed.protection import plaintext
+from sealfed.protection.ckks import default
+from sealfed.protection.ckks.classic_key import SCHEME, SLOTS, ClassicKey, ClassicSum, Parameters
+from sealfed.protection.description import Adders, Exchange, RoundContext, SiteSide
+from sealfed.protection.pricing import REPLY_ID, Cost, Job, Price, Quote, Traffic
+from sealfed.protection.requests import MeanRequest
+from sealfed.protection.secret import SiteKeys
+
+_COST_OF_WEIGHTS = Counter(up=230, down=215)  # Their sum, which is in clear.
+_TRIED_SITES = 16
+_ROOM_TO_GROW = 4  # Over the first weights, in the outer prime.
 
 
-class Classic:
-    def __init__(self, key: ClassicKey, tally_key: SecretKey, *, may_wrap: bool = False) -> None:
-        self._key, self._may_wrap = key, may_wrap
-        self._tuned = Tuned(tally_key)
+class CkksClassic(default.Ckks):
+    """The paper hides no scores, and its primes could not hold them, so they go as under `ckks`."""
 
-    def mean(self, share: MeanRequest, line: RoundContext) -> Exchange[dict[str, Any]]:
-        specs = arrays.describe(share.values)
+    leaks = "each site's example count, but no weight or score"
+    security_bits = 128
+    own_settings = ("outer", "inner", "as_published")
+
+    @property
+    def parameters(self) -> Parameters:
+        return Parameters(self.settings.outer, self.settings.inner)
+
+    def check(self, *, sums_adapters: bool) -> None:
+        _ = self.parameters
+        if sums_adapters:
+            raise ValueError(
+                "ckks-classic has noise of a fixed size, which can swamp the small sums of "
+                'an adapter. Use protection.name = "ckks".'
+            )
+
+    def new_keys(self) -> dict[str, bytes]:
+        return super().new_keys() | {SCHEME: ClassicKey.generate(self.parameters).to_bytes()}
+
+    def site_side(self, keys: SiteKeys) -> SiteSide:
+        key = _loaded(keys.keys[SCHEME])
+        return _SiteSide(key, super().site_side(keys), may_wrap=self.settings.as_published)
+
+    def server_side(self, key_id: str) -> Adders:
+        weigh = partial(ClassicSum, self.parameters, keep_gain=self.settings.as_published)
+        return {**super().server_side(key_id), plaintext.SCHEME: plaintext.PlainSum, SCHEME: weigh}
+
+    def quotes(self, job: Job) -> Iterator[Quote]:
+        if job.weights is None:
+            return
+        weights, own = job.weights(), self.parameters
+        best = smallest_primes(weights, job.sites, job.tolerance)
+        for primes in dict.fromkeys(filter(None, [own, best])):
+            keep_gain = primes == own and self.settings.as_published
+            details = {
+                "primes": primes.bits,
+                "l1_error": measured_error(primes, weights, job.sites, keep_gain),
+                "recommended": primes == best,
+            }
+            yield Quote(details, partial(_cost, primes), as_configured=primes == own)
+
+
+class _SiteSide:
+    def __init__(self, key: ClassicKey, small_sums: SiteSide, *, may_wrap: bool) -> None:
+        self._key, self._small_sums, self._may_wrap = key, small_sums, may_wrap
+
+    def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]:
+        specs = arrays.describe(request.values)
         order = sorted(specs, key=lambda spec: spec.name)
-        flat = {spec.name: arrays.to_numpy(share.values[spec.name]).reshape(-1) for spec in order}
+        flat = {spec.name: arrays.to_numpy(request.values[spec.name]).reshape(-1) for spec in order}
         for name, array in flat.items():
             arrays.peak(name, array)
-
-        # The shares must add up to 1, so a site that drops out makes the others go again.
+        encrypt = partial(self._key.encrypt, may_wrap=self._may_wrap)
+        values = np.concatenate([np.empty(0), *flat.values()])
+        # The weights' fractions must add up to 1, so a site that drops out makes the rest go again.
         while True:
-            weight, sites = yield from Plain().tally([share.weight, 1], line)
+            weight, sites = yield from plaintext.PlainSide().total([request.weight, 1], context)
             arrays.require_weight(weight)
-            total = yield line.timer(
-                "encrypt",
-                self._key.encrypt,
-                np.concatenate([np.empty(0), *flat.values()]),
-                share.weight / weight,
-                line.topic,
-                may_wrap=self._may_wrap,
-            )
+            fraction = request.weight / weight
+            total = yield context.timer("encrypt", encrypt, values, fraction, context.reply_id)
             if wire.unpack(total).field("sites", int) == sites:
                 break
-
         ends = np.cumsum([spec.size for spec in order])
-        runs = np.split(line.timer("decrypt", self._key.decrypt, total), ends[:-1])
+        runs = np.split(context.timer("decrypt", self._key.decrypt, total), ends[:-1])
         mean = dict(zip(flat, runs, strict=False))
         return {spec.name: spec.restore(mean[spec.name]) for spec in specs}
 
-    def tally(self, numbers: Sequence[float], line: RoundContext) -> Exchange[list[float]]:
-        """The paper has no hidden scores, and its primes could not hold a sum of losses."""
-        return self._tuned.tally(numbers, line)
+    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
+        return self._small_sums.total(numbers, context)
+
+
+_loaded = lru_cache(1)(ClassicKey.from_bytes)  # Simulated sites would each load the same one.
+
+
+def measured_error(
+    parameters: Parameters, weights: Floats, sites: int, keep_gain: bool = False
+) -> float:
+    """The mean absolute error of one block. Each site's noise adds to it independently."""
+    tried, block = min(sites, _TRIED_SITES), np.resize(weights[:: 1 + len(weights) // SLOTS], SLOTS)
+    key, total = ClassicKey.generate(parameters), ClassicSum(parameters, None, keep_gain=keep_gain)
+    for _ in range(tried):
+        total.add(wire.unpack(key.encrypt(block, 1 / tried, REPLY_ID, may_wrap=True)))
+    return float(np.abs(key.decrypt(total.total()) - block).mean() * (sites / tried) ** 0.5)
+
+
+def smallest_primes(weights: Floats, sites: int, tolerance: float) -> Parameters | None:
+    """The inner prime sets the error, and the outer one's lead over it the largest weights."""
+    starts = range(0, len(weights), SLOTS)
+    magnitude = max(np.abs(weights[start : start + SLOTS]).mean() for start in starts)
+    lead = 2 + max(0, math.floor(math.log2(max(_ROOM_TO_GROW * magnitude, 0.5)) + 0.1))
+    # The error halves with each bit, so one trial shows where to start.
+    trial = measured_error(Parameters(60, 30), weights, sites)
+    for inner in range(max(17, 30 + math.floor(math.log2(trial / tolerance))), 61 - lead):
+        try:
+            parameters = Parameters(inner + lead, inner)
+        except ConfigError:
+            continue
+        if measured_error(parameters, weights, sites) <= tolerance:
+            return parameters
+    return None
+
+
+def _cost(parameters: Parameters, traffic: Traffic, sites: int) -> Cost:
+    cost = default.cost_of_totals(traffic.totals)
+    for specs, _ in traffic.means:
+        blocks = math.ceil(sum(spec.size for spec in specs) / SLOTS)
+        cost += _price(parameters).of(blocks) + _COST_OF_WEIGHTS
+    return cost
+
+
+@cache
+def _price(parameters: Parameters) -> Price:
+    key, total = ClassicKey.generate(parameters), ClassicSum(parameters, None)
+    values = np.full(4 * SLOTS, 0.01)
+    return Price.measured(lambda: key.encrypt(values, 0.5, REPLY_ID), total.of, key.decrypt)
+
+
+PROTECTION = CkksClassic

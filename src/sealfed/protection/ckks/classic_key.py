@@ -1,11 +1,11 @@
 """pFedCKKS (Saengtong, Sinthong, Rattanavipanon; arXiv 2606.08521) on stock TenSEAL vectors.
 
-Sites encrypt with the leader's public key, and the server multiplies each upload by its weight.
+Sites encrypt with their common public key, and the server multiplies each upload by its weight.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -71,22 +71,15 @@ class Parameters:
 
 
 class ClassicKey:
-    """The leader's key pair, which every site holds. The server gets `public()` alone."""
+    """The key pair that every site holds. The server needs only its parameters."""
 
     def __init__(self, parameters: Parameters, context: Any) -> None:
         self.parameters, self._context = parameters, context
-        self.id = key_id(self.public())
+        self.id = xxhash.xxh3_64_hexdigest(self._export("classic-public-key", secret=False))
 
     @classmethod
     def generate(cls, parameters: Parameters) -> Self:
-        context = tenseal.context(
-            tenseal.SCHEME_TYPE.CKKS, DEGREE, coeff_mod_bit_sizes=parameters.bits, n_threads=1
-        )
-        context.global_scale = parameters.scale
-        return cls(parameters, context)
-
-    def public(self) -> bytes:
-        return self._export("classic-public-key", secret=False)
+        return cls(parameters, _new_context(parameters))
 
     def to_bytes(self) -> bytes:
         return self._export("classic-secret-key", secret=True)
@@ -95,13 +88,15 @@ class ClassicKey:
     def from_bytes(cls, data: bytes) -> Self:
         return cls(*_import(data, "classic-secret-key"))
 
-    def encrypt(self, values: Floats, share: float, topic: str, *, may_wrap: bool = False) -> bytes:
+    def encrypt(
+        self, values: Floats, share: float, reply_id: str, *, may_wrap: bool = False
+    ) -> bytes:
         """An upload that the server is to multiply by `share`, which it can read."""
         blocks = [values[start : start + SLOTS] for start in range(0, len(values), SLOTS)]
         if not may_wrap:
             for block in blocks:
                 self._refuse_wrapping(block)
-        return sums.pack_upload(SCHEME, self.id, topic, self._encrypt(blocks), share=share)
+        return sums.pack_upload(SCHEME, self.id, reply_id, self._encrypt(blocks), share=share)
 
     def decrypt(self, total: bytes) -> Floats:
         parts = sums.open_total(total, self.id).parts
@@ -134,9 +129,11 @@ class ClassicKey:
 
 
 class ClassicSum(sums.Sum):
-    def __init__(self, public_key: bytes, topic: str | None, *, keep_gain: bool = False) -> None:
-        super().__init__(SCHEME, key_id(public_key), topic)
-        self._parameters, self._context = _import(public_key, "classic-public-key")
+    def __init__(
+        self, primes: Parameters, reply_id: str | None, *, keep_gain: bool = False
+    ) -> None:
+        super().__init__(SCHEME, None, reply_id)
+        self._parameters, self._context = primes, _keyless_context(primes)
         self._gain = 1.0 if keep_gain else self._parameters.gain
         self._sums: list[Any] = []
 
@@ -158,8 +155,20 @@ class ClassicSum(sums.Sum):
         return (vector.serialize() for vector in self._sums)
 
 
-def key_id(public_key: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(public_key)
+def _new_context(parameters: Parameters) -> Any:
+    context = tenseal.context(
+        tenseal.SCHEME_TYPE.CKKS, DEGREE, coeff_mod_bit_sizes=parameters.bits, n_threads=1
+    )
+    context.global_scale = parameters.scale
+    return context
+
+
+@lru_cache(4)
+def _keyless_context(parameters: Parameters) -> Any:
+    """TenSEAL makes no context without a key pair. Nothing is encrypted under this one."""
+    context = _new_context(parameters)
+    context.make_context_public()
+    return context
 
 
 def _import(data: bytes, kind: str) -> tuple[Parameters, Any]:

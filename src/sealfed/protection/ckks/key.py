@@ -1,86 +1,103 @@
-"""The sites' shared secret, and all that can be done with it."""
+"""The encrypted mean as a library, under one key that all sites share."""
 
-import json
-import secrets
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection
 from typing import Any, Self
 
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-
-from sealfed.base import arrays, wire
-from sealfed.base.arrays import Floats, Update
-from sealfed.base.errors import MessageError, PrecisionError
-from sealfed.protection import sums
+from sealfed.base import wire
+from sealfed.base.arrays import Update
+from sealfed.base.errors import MessageError
 from sealfed.protection.ckks import seal
 from sealfed.protection.ckks.adder import SCHEME
-from sealfed.protection.ckks.parallel_cipher import SpreadCipher
-from sealfed.protection.encoding import codec, lanes
-from sealfed.protection.encoding.layout import MOST_DIGITS, TOLERATED_ERROR, Layout
+from sealfed.protection.ckks.channel import CkksChannel
+from sealfed.protection.encoding.coder import Coder
+from sealfed.protection.encoding.layout import MOST_DIGITS, Layout
+from sealfed.protection.secret import SiteKeys
 
 
 class SecretKey:
-    """Every site holds the same one. The server must never get it."""
+    """A CKKS key that every site holds and the server never gets.
 
-    def __init__(self, seal_key: bytes, secret: bytes) -> None:
-        self._seal_key, self._secret = seal_key, secret
-        self._cipher = SpreadCipher(seal_key)
-        self.id = self.derive("id")[:8].hex()
+    Whoever has it can decrypt any one upload, so it does not protect a site from another site
+    that colludes with the server.
+
+    Attributes:
+        id: A public name for the key, which `add` can check uploads against.
+    """
+
+    def __init__(self, keys: SiteKeys) -> None:
+        self.keys, self.id = keys, keys.id
+        self.coder = Coder(CkksChannel(keys))
 
     def __repr__(self) -> str:
         return f"SecretKey(id={self.id!r})"
 
     @classmethod
     def generate(cls) -> Self:
-        return cls(seal.generate_key(), secrets.token_bytes(32))
+        """Make a new key from the operating system's random source."""
+        return cls(SiteKeys(keys={SCHEME: seal.generate_key()}))
 
     def to_bytes(self) -> bytes:
-        return wire.pack("secret-key", {}, [self._seal_key, self._secret])
+        """Serialise the key, to hand to the other sites."""
+        return wire.pack("secret-key", {}, [self.keys.keys[SCHEME], self.keys.secret])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Load a key that `to_bytes` gave.
+
+        Raises:
+            MessageError: The bytes are damaged, or are not a key.
+        """
         parts = wire.unpack(data, "secret-key").parts
         try:
             seal_key, secret = map(bytes, parts)
-            return cls(seal_key, secret)
+            return cls(SiteKeys(secret, {SCHEME: seal_key}))
         except (RuntimeError, ValueError) as error:
             raise MessageError("The secret key is malformed.") from error
 
-    def derive(self, purpose: str) -> bytes:
-        """32 secret bytes for another primitive. They reveal nothing of the CKKS key."""
-        return HKDF(SHA256(), 32, salt=None, info=f"sealfed/{purpose}".encode()).derive(
-            self._secret
-        )
-
     def encrypt(self, update: Update, layout: Layout, weight: float = 1.0) -> bytes:
-        """This site's upload. The weight is applied here and travels encrypted."""
-        runs, count = layout.encode(update, weight), codec.lane_count(layout.pieces)
-        return self._upload(runs, count, layout.fingerprint, layout.id, layout.sites)
+        """Make this site's upload.
+
+        Args:
+            update: Tensors or arrays, by name.
+            layout: From `Layout.fit` or `decrypt_ranges`.
+            weight: This site's weight in the mean. It is applied here and travels encrypted.
+
+        Returns:
+            Bytes for the server's `add`.
+
+        Raises:
+            UpdateError: The update holds NaN, or is not one that the layout was made for.
+        """
+        return self.coder.encode(update, layout, weight)
 
     def decrypt(self, total: bytes, layout: Layout) -> dict[str, Any]:
-        """The weighted mean of the uploads in `total`, to within 1%, or a PrecisionError."""
-        return self.decrypt_with_error(total, layout).mean
+        """Decrypt the weighted mean of the uploads in a total, to within 1%.
 
-    def decrypt_with_error(self, total: bytes, layout: Layout) -> codec.Decoded:
-        message = sums.open_total(total, self.id, layout.id)
-        sites = message.field("sites", int)
-        decoded = layout.decode(self._lanes(message, layout.fingerprint), sites)
-        if decoded.error <= TOLERATED_ERROR:
-            return decoded
-        # A site that stayed away may be all that made the steps so coarse.
-        digits = layout.digits if sites < layout.sites else layout.digits - 1
-        raise PrecisionError(
-            f"With {sites} of the layout's {layout.sites} sites and digits={layout.digits}, the "
-            "mean could be off by more than 1%. Make a new layout from the sites that uploaded "
-            f"(digits={digits}, if by decrypt_ranges), and upload again.",
-            digits,
-        )
+        Args:
+            total: From the server's `add`.
+            layout: The one that the uploads were made with.
+
+        Returns:
+            Each tensor in its own shape and type.
+
+        Raises:
+            PrecisionError: The mean could be off by more than 1%.
+            MessageError: The total is damaged, or is of another key or layout.
+        """
+        return self.coder.decode(total, layout).mean
 
     def encrypt_ranges(self, update: Update, weight: float = 1.0, *, topic: str = "") -> bytes:
-        """This site's part in agreeing on a layout. `add` refuses to mix different topics."""
-        specs = arrays.describe(update)
-        reaches = codec.ranges(update, specs, arrays.checked_weight(weight))
-        return self.encrypt_numbers([weight, *reaches], topic=topic, context=_shapes(specs))
+        """Make this site's part in agreeing on a layout.
+
+        Args:
+            update: The tensors that this site will encrypt.
+            weight: The weight that it will give them.
+            topic: A name for this sum, such as its round. `add` refuses to mix different ones.
+
+        Returns:
+            Bytes for the server's `add`.
+        """
+        return self.coder.encode_ranges(update, weight, topic)
 
     def decrypt_ranges(
         self,
@@ -90,35 +107,18 @@ class SecretKey:
         digits: int = MOST_DIGITS,
         precise: Collection[str] = (),
     ) -> Layout:
-        """The layout that a sum of ranges calls for. Only the shapes of `like` are used."""
-        specs = arrays.describe(like)
-        count = 1 + sum(1 for _ in codec.spans(specs))
-        weight, *bounds = self.decrypt_numbers(total, count, context=_shapes(specs))
-        arrays.require_weight(weight)
-        message = wire.unpack(total)
-        sites = message.field("sites", int)
-        return Layout.from_ranges(message.id, specs, precise, bounds, sites, digits)
+        """Find the layout that a sum of ranges calls for.
 
-    def encrypt_numbers(self, numbers: Sequence[float], *, topic: str, context: str = "") -> bytes:
-        """An upload for a small sum that is exact and needs no layout."""
-        wide = lanes.to_wide(numbers)
-        return self._upload([wide], len(wide), f"{len(numbers)}/{context}", topic, lanes.MOST_SITES)
+        Args:
+            total: The server's sum of the sites' `encrypt_ranges`.
+            like: Any update. Only its shapes and types are used.
+            digits: The most values to pack in one lane, from 1 to 3. Fewer are more precise.
+            precise: The names of tensors that get a whole lane for each value.
 
-    def decrypt_numbers(self, total: bytes, count: int, *, context: str = "") -> list[float]:
-        runs = self._lanes(sums.open_total(total, self.id), f"{count}/{context}")
-        return lanes.from_wide(lanes.Reader(runs).take(count * lanes.LIMBS))
+        Returns:
+            The same layout at every site.
 
-    def _upload(
-        self, runs: Iterable[Floats], count: int, context: str, topic: str, sites: int
-    ) -> bytes:
-        blocks = lanes.to_blocks(runs, count, context)
-        parts = self._cipher.encrypt(blocks, lanes.block_count(count), lanes.scale(sites))
-        return sums.pack_upload(SCHEME, self.id, topic, parts, least=min(sites, 2))
-
-    def _lanes(self, total: wire.Message, context: str) -> Iterator[Floats]:
-        blocks = self._cipher.decrypt(total.parts)
-        return lanes.from_blocks(blocks, total.field("sites", int), context)
-
-
-def _shapes(specs: Iterable[arrays.Spec]) -> str:
-    return json.dumps(arrays.signature(specs))
+        Raises:
+            MessageError: The total is damaged, or is of another key or other tensors.
+        """
+        return self.coder.decode_ranges(total, like, digits, precise)

@@ -15,7 +15,7 @@ _LARGE = 4 * _RUN  # A smaller update stays in this process.
 _WORTH_A_POOL = 512  # Blocks of large updates, which take about as long as starting workers.
 
 
-class SpreadCipher:
+class ParallelCipher:
     """Workers are children of this process, and get the key through a pipe."""
 
     def __init__(self, key: bytes) -> None:
@@ -43,6 +43,8 @@ class SpreadCipher:
         return parallel.count() if self._blocks >= _WORTH_A_POOL else 1
 
 
+# SEAL's tables for a key take time and memory, so the sites of one process share them.
+of = lru_cache(4)(ParallelCipher)
 _cipher = lru_cache(1)(Cipher)
 
 

@@ -4,6 +4,7 @@ A block's numbers are the real and imaginary parts of its 4,096 slots.
 """
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,13 +18,28 @@ import tenseal
 from tenseal import sealapi
 
 from sealfed.base.arrays import Floats
-from sealfed.base.errors import MessageError
+from sealfed.base.errors import ConfigError, MessageError
 
 DEGREE = 8192
 
 # Ciphertexts use the first prime alone. The second is there because only a TenSEAL context can
 # turn a key into bytes without a file, and it insists on two.
 _PRIME_BITS = [60, 60]
+_CIPHERTEXT_FILE = 2**18  # Bytes, with room to spare.
+
+
+def require_room() -> None:
+    """SEAL passes each ciphertext through a file, and says only "I/O error" if that is refused."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if 0 <= limit < _CIPHERTEXT_FILE:
+        raise ConfigError(
+            f"This process may write files of only {limit:,} bytes, and encryption needs "
+            f"temporary files of {_CIPHERTEXT_FILE:,}. Raise the limit with ulimit -f."
+        )
 
 
 def generate_key() -> bytes:

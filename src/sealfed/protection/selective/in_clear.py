@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from sealfed.base import wire
 from sealfed.base.errors import MessageError
 from sealfed.protection import plaintext, sums
-from sealfed.protection.requests import ClearRequest, Exchange, RoundContext
+from sealfed.protection.description import Exchange, RoundContext
+from sealfed.protection.requests import ClearRequest
 
 PREFIX = "clear/"
 
@@ -19,18 +20,18 @@ Step = Callable[[Sequence[Arrays], Sequence[float]], Arrays]
 """From each site's values and weight to what all of them are sent."""
 
 
-def reveal(request: ClearRequest, line: RoundContext) -> Exchange[Arrays]:
+def reveal(request: ClearRequest, context: RoundContext) -> Exchange[Arrays]:
     parts = [_saved(request.values)]
     scheme, weight = PREFIX + request.step, float(request.weight)
-    total = yield sums.pack_upload(scheme, "", line.topic, parts, weight=weight)
+    total = yield sums.pack_upload(scheme, "", context.reply_id, parts, weight=weight)
     return plaintext.read(sums.open_total(total, key=""))
 
 
 class ClearSum(sums.Sum):
     """Keeps every upload, since a step need not be a sum."""
 
-    def __init__(self, name: str, step: Step, topic: str) -> None:
-        super().__init__(PREFIX + name, "", topic)
+    def __init__(self, name: str, step: Step, reply_id: str) -> None:
+        super().__init__(PREFIX + name, "", reply_id)
         self._step = step
         self._values: list[Arrays] = []
         self._weights: list[float] = []

@@ -3,7 +3,7 @@
 from functools import partial
 
 from sealfed.config.settings import Config
-from sealfed.protection.requests import Adders
+from sealfed.protection.description import Adders
 from sealfed.protection.selective.in_clear import PREFIX, ClearSum
 
 

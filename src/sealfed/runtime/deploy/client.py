@@ -3,28 +3,25 @@
 import json
 import logging
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sealfed.base import wire
-from sealfed.base.errors import ConfigError, FederationError, WriteError, explain
+from sealfed.base.errors import ConfigError, FederationError, explain
 from sealfed.config import compatibility
 from sealfed.learning.task import SiteIdentity
 from sealfed.output.console import brief_scores
 from sealfed.output.run_folder import RunFolder, claimed
 from sealfed.output.run_log import RunLog
-from sealfed.protection import adders, leader
-from sealfed.protection.ckks.classic_key import ClassicKey
-from sealfed.protection.ckks.key import SecretKey
-from sealfed.protection.requests import SumRequest
-from sealfed.protocol.coordinator import RoundOutcome, draw_size
+from sealfed.protection.requests import drive
+from sealfed.protocol.coordinator import RoundOutcome, sample_size
 from sealfed.protocol.state import State
-from sealfed.runtime.deploy import agreement, kits
+from sealfed.runtime.deploy import agreement
 from sealfed.runtime.deploy.connection import Connection
 from sealfed.runtime.deploy.kits import Kit
+from sealfed.runtime.local_site import LocalSite
 from sealfed.runtime.result import Result
-from sealfed.runtime.site_host import SiteHost, deterministic
+from sealfed.runtime.site_host import SiteHost, common_state, deterministic
 from sealfed.runtime.study import prepare
 
 log = logging.getLogger(__name__)
@@ -73,36 +70,29 @@ class _Member:
         self._card, self._node = opened.card, Connection(opened)
         path = f"data.path={json.dumps(str(data), ensure_ascii=False)}"
         self._config = opened.config(config, [*overrides, path], folder)
-        adders.require_room(self._config)
-        self._key = SecretKey.from_bytes(opened.read(kits.SECRET))
-        is_classic = self._config.protection.name == "ckks-classic"
-        pair = ClassicKey.from_bytes(opened.read(kits.CLASSIC)) if is_classic else None
-        protection = leader.for_sites(self._config.protection, self._key, pair)
+        keys = opened.site_keys()
         self._draft = prepare(
             self._config, identity=SiteIdentity(self._card.name, self._card.sites)
         )
         self._run_log = RunLog(folder)
         self._run_log.expect(len(self._card.sites))
-        self._host = SiteHost(
-            self._draft, self._key, protection, self._run_log, agreement.CheckedProgram
+        self._host = SiteHost(self._draft, self._run_log)
+        side, spending = self._config.protection.chosen.site_side(keys), self._host.spending
+        self._site = LocalSite(
+            self._card.name, self._draft, keys, side, spending, agreement.CheckedProgram
         )
-        self._site = self._host.sites[self._card.name]
         self._outcome = RoundOutcome("open", 0, [])
         self._run: str | None = None
         self._has_saved = bool(folder and folder.resumes)
 
     def open_alone(self) -> dict[str, Any]:
-        play, answer = self._host.work[self._card.name].play("open", 0, State({})), None
-        with suppress(StopIteration):
-            while True:
-                request = play.send(answer)  # type: ignore[arg-type]
-                assert isinstance(request, SumRequest)
-                answer = request.numbers, 1
+        play = self._site.program.play("open", 0, State({}))
+        next(drive(play, lambda request: (request.numbers, 1)), None)
         local_data = self._draft.local_data
         return self._host.study.account(local_data.left_out) | {"disclosed": local_data.disclosed()}
 
     def run(self) -> Result:
-        with self._host.keeping_models(), self._node.connected(self._config.deploy.silence):
+        with self._host.saving_on_error(), self._node.connected(self._config.deploy.silence):
             while (result := self._exchange()) is None:
                 pass
         return result
@@ -155,10 +145,8 @@ class _Member:
                 f"site at round {last.round}. Going back would lose the rounds between."
             )
         if ours and (kept := folder.checkpoints.latest(number)):
-            agreement.require_fit(self._draft, self._host.common_state(kept))
-            self._host.require_same_rows(kept)
-            self._host.restore(kept)
-            self._run_log.restore(kept)
+            agreement.require_fit(self._draft, common_state(kept))
+            [self._site.state] = self._host.restore(kept).values()
         else:
             self._run_log.rounds.clear()
             folder.cut_back([], 0)
@@ -174,8 +162,7 @@ class _Member:
             self._outcome = RoundOutcome(stage, number, name, name, majority=name)
         self._outcome.sums += message.kind == "total"
         reply = site.handle(data)
-        if site.failure and (site.opening or isinstance(site.failure, WriteError)):
-            raise site.failure
+        self._host.receive(site.name, site.report())
         if site.state is before:
             return reply
         if message.kind == "state":
@@ -185,9 +172,9 @@ class _Member:
             return reply
         # The round is stored before the server hears of it, so the server is never ahead.
         self._host.begin()
-        expected = draw_size(self._config, len(self._card.sites))
+        expected = sample_size(self._config, len(self._card.sites))
         absences = max(0, expected - min(self._run_log.round_sums, default=expected))
-        self._host.note(self._outcome, absences=absences)
+        self._host.end_round(self._outcome, absences=absences)
         self._host.save(self._outcome, run=self._run)
         self._has_saved = True
         log.info("%s is done.%s", self._outcome.name, self._progress())
@@ -200,7 +187,7 @@ class _Member:
     def _end(self, message: wire.Message) -> Result:
         if not message.field("finished", bool):
             failure = self._site.failure
-            why = f" This site last sat out because of: {explain(failure)}" if failure else ""
+            why = f" This site last abstained because of: {explain(failure)}" if failure else ""
             reason = message.header.get("reason", "Too few sites took part.")
             raise FederationError(
                 f"The server stopped the run: {reason!r}.{why} "

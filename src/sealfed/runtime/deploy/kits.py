@@ -12,6 +12,7 @@ import pydantic
 from sealfed.base.errors import ConfigError
 from sealfed.config.settings import Config
 from sealfed.output.run_folder import RunFolder
+from sealfed.protection.secret import SiteKeys
 
 FORMAT = 1
 
@@ -68,6 +69,12 @@ class Kit:
             return (self.folder / name).read_bytes()
         except OSError as error:
             raise ConfigError(f"Cannot read {self.folder / name}: {error.strerror}.") from None
+
+    def site_keys(self) -> SiteKeys:
+        from sealfed.protection.ckks.key import SecretKey  # The server loads no code for keys.
+
+        keys = SecretKey.from_bytes(self.read(SECRET)).keys
+        return SiteKeys(keys.secret, {**keys.keys, "ckks-classic": self.read(CLASSIC)})
 
     def config(
         self, path: str | Path | None, overrides: Iterable[str] = (), run: RunFolder | None = None

@@ -1,7 +1,6 @@
 """The leader's work: a kit for each site, and one for the server."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from sealfed.config.loading import DATA_PATHS
 from sealfed.config.registry import plugin_parts
 from sealfed.config.settings import Config
 from sealfed.output.run_folder import file_names
-from sealfed.protection import leader
+from sealfed.protection.ckks.classic_key import ClassicKey, Parameters
 from sealfed.protection.ckks.key import SecretKey
 from sealfed.protection.encoding.lanes import MOST_SITES
 from sealfed.runtime.deploy import certificates, kits
@@ -67,12 +66,6 @@ def provision(
     return places
 
 
-def write_secret(path: Path, content: bytes) -> None:
-    """The file is its owner's alone from the moment that it exists."""
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(content)
-
-
 def _checked(sites: Sequence[str]) -> list[str]:
     names = sorted(name.strip() for name in sites)
     if isinstance(sites, str) or not all(names) or len(set(names)) < len(names):
@@ -86,12 +79,12 @@ def _checked(sites: Sequence[str]) -> list[str]:
 
 def _new(config: Config, address: str, host: str) -> tuple[Card, Files, Files]:
     key, tls = SecretKey.generate(), certificates.issue(host)
-    pair = leader.new_classic_key(config.protection)
+    pair = ClassicKey.generate(Parameters(config.protection.outer, config.protection.inner))
     primes = config.protection.outer, config.protection.inner
     card = Card("server", _SERVER, address, key.id, primes, [])
     both = {kits.AUTHORITY: tls.authority}
     for_sites = {kits.TLS: tls.sites, kits.SECRET: key.to_bytes(), kits.CLASSIC: pair.to_bytes()}
-    return card, both | {kits.TLS: tls.server, kits.CLASSIC: pair.public()}, both | for_sites
+    return card, both | {kits.TLS: tls.server}, both | for_sites
 
 
 def _existing(folder: Path, address: str) -> tuple[Card, Files, Files]:

@@ -13,11 +13,11 @@ from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.reports import run_report
 from sealfed.output.run_folder import RunFolder, claimed
 from sealfed.output.run_log import RunLog
-from sealfed.protection import adders
 from sealfed.protocol.coordinator import Coordinator, MostAbstained, RoundOutcome
-from sealfed.runtime.deploy import fleet, kits
+from sealfed.runtime.deploy import fleet
 from sealfed.runtime.deploy.kits import Kit
 from sealfed.runtime.deploy.mailbox import Mailbox
+from sealfed.runtime.resume import require_same_terms
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,8 @@ class _Server:
         self._config = compatibility.for_server(kit.config(config, overrides, run_log.folder))
         self._sites, self._run_log = kit.card.sites, run_log
         self.post = Mailbox(self._sites, self._config.deploy)
-        sums = adders.for_server(self._config, kit.card.key, kit.read(kits.CLASSIC))
         self._coordinator = Coordinator(
-            self._config, self._sites, sums, run_log.counted(self.post), run_log.timer
+            self._config, self._sites, kit.card.key, run_log.counted(self.post), run_log.timer
         )
         self._terms = compatibility.of_server(self._config)
         self._facts: dict[str, Any] = {
@@ -105,8 +104,7 @@ class _Server:
             raise ConfigError(f"{folder.path} holds a run that this server did not make.")
         if (folder.path / "summary.json").exists():
             raise ConfigError(f"The run in {folder.path} is finished.")
-        if odd := compatibility.changes(self._terms, facts["server"], "in the run"):
-            raise ConfigError(f"The run cannot be resumed with other settings: {odd}.")
+        require_same_terms(self._terms, facts["server"])
         self._restore(checkpoint)
         self._resumed_at = checkpoint.round
 
@@ -146,7 +144,7 @@ class _Server:
 
     def _go_back(self, error: MostAbstained) -> bool:
         """Returns whether it has gone back a round, which it does at most once."""
-        if not (earlier := self._run_log.way_back(self._resumed_at, self._round, error)):
+        if not (earlier := self._run_log.checkpoint_before(self._resumed_at, self._round, error)):
             return False
         self._resumed_at = None
         self._restore(earlier)

@@ -20,14 +20,15 @@ from sealfed.methods import MethodSource
 from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.run_folder import RunFolder, claimed
 from sealfed.output.run_log import RunLog
-from sealfed.protection import adders, leader
-from sealfed.protection.ckks.key import SecretKey
-from sealfed.protection.error_meter import ErrorMeter
-from sealfed.protection.requests import Protection
+from sealfed.protection.description import SiteSide
+from sealfed.protection.error_meter import ErrorMeter, Observed
+from sealfed.protection.secret import SiteKeys
 from sealfed.protocol.coordinator import Coordinator, MostAbstained, RoundOutcome
+from sealfed.runtime.local_site import LocalSite
 from sealfed.runtime.result import Result
+from sealfed.runtime.resume import require_same_arguments, require_same_terms
 from sealfed.runtime.simulation.workers import WorkerPool
-from sealfed.runtime.site_host import SiteHost, deterministic
+from sealfed.runtime.site_host import SiteHost, common_state, deterministic
 from sealfed.runtime.study import Study, StudyDraft, prepare
 
 OnRound = Callable[[dict[str, Any]], object]
@@ -46,11 +47,28 @@ def run(
     resume: bool = False,
     on_round: OnRound | None = None,
 ) -> Result:
-    """Train with all sites in this process. With no config and no sites, it runs the demo.
+    """Simulate a federation: train with all its sites on this machine.
 
-    `model`, `sites`, `loss` and `method` take the place of the config's. Nothing is written
-    unless `out` names a folder, and `resume` goes on from the last whole round there. `on_round`
-    gets each line of rounds.jsonl as its round ends.
+    Args:
+        config: A `Config`, a dict of settings, or the path of a TOML file. With no config and no
+            `sites`, the demo runs.
+        model: An `nn.Module`, or a function that builds one, in place of `model.name`.
+        sites: By name, each site's (train, test), in place of `data.path`.
+        loss: From outputs and targets to the batch's mean loss.
+        method: A method's name, its function or a `Method`, in place of `method.name`.
+        out: The run's folder. Without one, nothing is written.
+        record: Keep every message that the server sent or got, for `audit`.
+        overwrite: Replace a run that `out` already holds.
+        resume: Go on from the last whole round in `out`.
+        on_round: Is called with each line of rounds.jsonl as its round ends.
+
+    Returns:
+        The models, the summary and each round's figures.
+
+    Raises:
+        ConfigError: The settings, the model or the method cannot work.
+        DataError: The data cannot be trained on.
+        FederationError: Too few sites could finish a round.
     """
     started = time.perf_counter()
     settings = Config.of(Config() if config is None and sites is not None else config)
@@ -61,7 +79,7 @@ def run(
     with place as folder, deterministic():
         code = {}
         if folder:
-            folder.require_given([part for part, value in given.items() if value is not None])
+            require_same_arguments([part for part in given if given[part] is not None], folder)
             settings = folder.continued(settings)
             code = compatibility.of_code(model=model, loss=loss, method=method)
         return Simulation(draft_of(settings, **given), folder, record, code).run(started, on_round)
@@ -88,18 +106,18 @@ class Simulation:
         code: compatibility.Terms | None = None,
     ) -> None:
         self._code = code or {}
-        config, self._key = draft.config, SecretKey.generate()
-        is_classic = config.protection.name == "ckks-classic"
-        pair = leader.new_classic_key(config.protection) if is_classic else None
-        self._run_log = run_log = RunLog(folder, record)
-        protection = self._protection(leader.for_sites(config.protection, self._key, pair))
-        self._gauge = ErrorMeter(protection, run_log.leave_out) if config.eval.error else None
-        self._host = SiteHost(draft, self._key, self._gauge or protection, run_log)
-        self.sites, self.pool = self._host.sites, WorkerPool(self._host)
-        sums = adders.for_server(config, self._key.id, pair.public() if pair else b"")
-        self._server = Coordinator(
-            config, list(self.sites), sums, run_log.counted(self.deliver), run_log.timer
-        )
+        config, self._run_log = draft.config, RunLog(folder, record)
+        self._host = host = SiteHost(draft, self._run_log)
+        self._meter = ErrorMeter(self._run_log.leave_out) if config.eval.error else None
+        keys = SiteKeys(keys=config.protection.chosen.new_keys())
+        self.sites = {
+            name: LocalSite(name, draft, keys, self._site_side(keys), host.spending)
+            for name in host.reports
+        }
+        self.pool = WorkerPool(host, self.sites)
+        self.pool.are_observed = bool(self._meter)
+        transport = self._run_log.counted(self.deliver)
+        self._server = Coordinator(config, [*self.sites], keys.id, transport, self._run_log.timer)
         self._opening: RoundOutcome | None = None
         self._resumed_at: int | None = None
 
@@ -116,43 +134,48 @@ class Simulation:
         else:
             with self._reasons():
                 self._opening = self._server.open()
-            self._host.note(self._opening)
+            self._host.end_round(self._opening)
         return self._host.study
 
     def run(self, started: float, on_round: OnRound | None = None) -> Result:
-        home, run_log = self._host, self._run_log
+        host, run_log = self._host, self._run_log
         run_log.started = started
         run_log.expect(len(self.sites))
         rounds = self.study.config.rounds
-        home.begin()
-        with home.keeping_models(), self._reasons():
+        host.begin()
+        with host.saving_on_error(), self._reasons():
             if self._opening:
-                home.save(self._opening, terms=self._terms)
+                host.save(self._opening, terms=self._terms)
             try:
                 closing = self._play(rounds, on_round)
             except MostAbstained as error:
-                if not (earlier := run_log.way_back(self._resumed_at, len(run_log.rounds), error)):
+                if not (
+                    earlier := run_log.checkpoint_before(
+                        self._resumed_at, len(run_log.rounds), error
+                    )
+                ):
                     raise
                 self._resume(earlier)
                 closing = self._play(rounds, on_round)
-        return home.finish(closing.absent)
+        return host.finish(closing.absent)
 
     def _play(self, rounds: int, on_round: OnRound | None) -> RoundOutcome:
         """The rounds that are left, and then the closing one."""
-        home, run_log = self._host, self._run_log
-        with self.pool.at_work():
+        host, run_log = self._host, self._run_log
+        with self.pool.running():
             for number in range(len(run_log.rounds) + 1, rounds + 1):
                 run_log.start_round()
                 outcome = self._server.train(number)
-                home.note(outcome, **self._gauge.read() if self._gauge else {})
-                home.save(outcome, terms=self._terms)
+                host.end_round(outcome, **self._meter.read() if self._meter else {})
+                host.save(outcome, terms=self._terms)
                 if on_round:
                     on_round(run_log.rounds[-1])
-            home.note(closing := self._server.close())
+            host.end_round(closing := self._server.close())
         return closing
 
-    def _protection(self, configured: Protection) -> Protection:
-        return configured
+    def _site_side(self, keys: SiteKeys) -> SiteSide:
+        side = self._host.draft.config.protection.chosen.site_side(keys)
+        return Observed(side, self._meter) if self._meter else side
 
     @cached_property
     def _terms(self) -> compatibility.Terms:
@@ -169,20 +192,19 @@ class Simulation:
             raise ConfigError(
                 f"The run is at round {checkpoint.round}, and rounds is {config.rounds}."
             )
-        self._host.restore(checkpoint)
-        if odd := compatibility.changes(self._terms, facts["terms"], "in the run"):
-            raise ConfigError(f"The run cannot be resumed with other settings or data: {odd}.")
-        self._host.require_same_rows(checkpoint)
-        self._run_log.restore(checkpoint)
+        self._host.draft.settle(common_state(checkpoint).schema)
+        require_same_terms(self._terms, facts["terms"])
+        for name, state in self._host.restore(checkpoint).items():
+            self.sites[name].state = state
         self._server.restore(next(iter(self.sites.values())).digest, self.sites)
 
     @contextmanager
     def _reasons(self) -> Iterator[None]:
-        """A real server never learns why a site sat out. Here the reader owns the sites too."""
+        """A real server never learns why a site abstained. Here the reader owns the sites too."""
         try:
             yield
         except FederationError as error:
-            for name, site in self.sites.items():
+            for name, site in self._host.reports.items():
                 if site.failure:
                     reason = f"{error}\nAt {name}: {explain(site.failure)}"
                     raise FederationError(reason) from site.failure

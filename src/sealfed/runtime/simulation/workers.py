@@ -1,8 +1,6 @@
-"""Simulated sites on several cores. Each worker is a fork that takes over some of the sites.
+"""Simulated sites on several cores. Each worker is a fork that takes over some of the sites."""
 
-The sites that stay behind in this process mirror them, for checkpoints and results.
-"""
-
+import gc
 import json
 import logging
 import multiprocessing
@@ -10,9 +8,8 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -20,34 +17,36 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 
-from sealfed.base.errors import SealfedError, WriteError, explain
+from sealfed.base.errors import SealfedError
 from sealfed.config.registry import plugin_parts
-from sealfed.learning.dp.account import PrivacyEvent
 from sealfed.protocol.state import State
+from sealfed.runtime.local_site import LocalSite, SiteReport
 from sealfed.runtime.site_host import SiteHost
 
 _WORTH_A_FORK = 0.3  # Seconds of the sites' work, after which the rest is handed to workers.
 _TOO_SMALL_FOR_THREADS, _TOO_LARGE_FOR_WORKERS = 10**6, 5 * 10**8  # Parameters.
-_OF_SITE = ("shared_values", "clear_values")
-_OF_WORK = ("own_scores", "federation_scores", "figures")
 
 
 class WorkerPool:
-    def __init__(self, home: SiteHost) -> None:
-        self._host, self._workers, self._patience = home, 1, _WORTH_A_FORK
+    """Delivers the server's messages to the sites, and their reports to the host."""
+
+    def __init__(self, host: SiteHost, sites: Mapping[str, LocalSite]) -> None:
+        self._host, self._sites = host, sites
+        self.are_observed = False  # An observer of every site's values needs them in one process.
+        self._workers, self._seconds_to_fork = 1, _WORTH_A_FORK
         self._processes: list[Any] = []
-        self._lines: dict[str, Connection] = {}
-        self._commons: dict[Connection, State] = {}
+        self._pipes: dict[str, Connection] = {}
+        self._last_states: dict[Connection, State] = {}
 
     @contextmanager
-    def at_work(self) -> Iterator[int]:
+    def running(self) -> Iterator[int]:
         """Each site gets one thread, however many workers there are, so results do not vary."""
         threads, workers = torch.get_num_threads(), self._wanted()
         if workers is None:
             yield 1
             return
         self._workers = workers
-        self._patience = 0 if self._host.study.config.train.workers else _WORTH_A_FORK
+        self._seconds_to_fork = 0 if self._host.study.config.train.workers else _WORTH_A_FORK
         torch.set_num_threads(1)
         try:
             with threadpool_limits(1):
@@ -57,29 +56,27 @@ class WorkerPool:
             for process in self._processes:
                 process.kill()
                 process.join()
-            self._workers, self._processes, self._lines, self._commons = 1, [], {}, {}
+            self._workers, self._processes, self._pipes, self._last_states = 1, [], {}, {}
 
     def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         """Replies come in the order of `names`, so the server's sums do not vary either."""
         for index, name in enumerate(names):
-            if self._workers > 1 and self._patience <= 0:
+            if self._workers > 1 and self._seconds_to_fork <= 0:
                 yield from self._delegate(message, names[index:])
                 return
-            site, started = self._host.sites[name], time.perf_counter()
+            site, started = self._sites[name], time.perf_counter()
             reply = site.handle(message)
-            self._patience -= time.perf_counter() - started
-            if site.failure and (site.opening or isinstance(site.failure, WriteError)):
-                raise site.failure
+            self._seconds_to_fork -= time.perf_counter() - started
+            self._host.receive(name, site.report())
             yield name, reply
 
     def _wanted(self) -> int | None:
         """How many workers to use. None leaves the cores to torch's own threads."""
         study, cores = self._host.study, torch.get_num_threads()
-        config, sites = study.config, len(study.sites)
+        config = study.config
         if study.trainer.device.type != "cpu":
             return None
-        # Measuring the error takes every site's values in one process.
-        most = sites if _can_fork() and not config.eval.error else 1
+        most = len(self._sites) if _can_fork() and not self.are_observed else 1
         if config.train.workers:
             return min(config.train.workers, most)
         size = sum(parameter.numel() for parameter in study.trainer.model.parameters())
@@ -95,107 +92,81 @@ class WorkerPool:
     def _delegate(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         if not self._processes:
             self._fork()
-        owed: dict[Connection, deque[str]] = {}
+        pending: dict[Connection, deque[str]] = {}
         for name in names:
-            owed.setdefault(self._lines[name], deque()).append(name)
+            pending.setdefault(self._pipes[name], deque()).append(name)
         replies: dict[str, bytes] = {}
         try:
-            for line, queue in owed.items():
-                line.send_bytes(json.dumps(list(queue)).encode())
-                line.send_bytes(message)
+            for pipe, queue in pending.items():
+                pipe.send_bytes(json.dumps(list(queue)).encode())
+                pipe.send_bytes(message)
             for name in names:
                 while name not in replies:
-                    ready = wait([line for line in owed if owed[line]])
-                    for line in filter(ready.__contains__, owed):
-                        sender = owed[line].popleft()
-                        replies[sender] = line.recv_bytes()
-                        self._mirror(sender, line)
+                    ready = wait([pipe for pipe in pending if pending[pipe]])
+                    for pipe in filter(ready.__contains__, pending):
+                        sender = pending[pipe].popleft()
+                        replies[sender] = self._receive(sender, pipe)
                 yield name, replies.pop(name)
         except (EOFError, ConnectionError):
             raise SealfedError(
                 "A worker process died, as one does when memory runs out. Lower train.workers."
             ) from None
 
+    def _receive(self, name: str, pipe: Connection) -> bytes:
+        reply, data, records = pipe.recv_bytes(), pipe.recv_bytes(), json.loads(pipe.recv_bytes())
+        for logger, level, text in records:
+            logging.getLogger(logger).log(level, "%s", text)
+        before = self._host.reports[name].state
+        report = SiteReport.from_bytes(data, before, self._last_states.get(pipe, State({})))
+        if report.state is not before:
+            self._last_states[pipe] = report.state
+        self._host.receive(name, report, self._workers)
+        return reply
+
     def _fork(self) -> None:
         sizes = {name: len(site.train) for name, site in self._host.study.sites.items()}
         if self._host.study.config.train.steps:
             sizes = dict.fromkeys(sizes, 1)
-        shares: list[list[str]] = [[] for _ in range(self._workers)]
+        groups: list[list[str]] = [[] for _ in range(self._workers)]
         loads = [0] * self._workers
         for name in sorted(sizes, key=lambda name: -sizes[name]):
             lightest = loads.index(min(loads))
-            shares[lightest].append(name)
+            groups[lightest].append(name)
             loads[lightest] += sizes[name]
         context = multiprocessing.get_context("fork")
-        for names in shares:
+        for names in groups:
             ours, theirs = context.Pipe()
-            self._lines |= dict.fromkeys(names, ours)
-            process = context.Process(target=self._serve, args=[theirs], daemon=True)
+            self._pipes |= dict.fromkeys(names, ours)
+            process = context.Process(target=self._work, args=[theirs], daemon=True)
             process.start()
             self._processes.append(process)
             theirs.close()
 
-    def _serve(self, line: Connection) -> None:
-        """A worker's whole life. It ends when its parent does, by finding the line closed."""
+    def _work(self, pipe: Connection) -> None:
+        """Worker loop. Exits when the pipe closes."""
+        # Collecting the parent's garbage can hang, as TenSEAL waits for threads that a fork lacks.
+        gc.freeze()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        for other in self._lines.values():
+        for other in self._pipes.values():
             other.close()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-        logger, notes = logging.getLogger("sealfed"), BufferingHandler(sys.maxsize)
-        logger.handlers, logger.propagate = [notes], False
-        home, sent = self._host, None
+        logger, records = logging.getLogger("sealfed"), BufferingHandler(sys.maxsize)
+        logger.handlers, logger.propagate = [records], False
+        sent_digest = None
         with suppress(EOFError, ConnectionError):
             while True:
-                names, message = json.loads(line.recv_bytes()), line.recv_bytes()
-                for name in names:
-                    site, before = home.sites[name], home.sites[name].state
-                    home.run_log.timer.seconds = dict.fromkeys(home.run_log.timer.seconds, 0.0)
-                    line.send_bytes(site.handle(message))
+                names, message = json.loads(pipe.recv_bytes()), pipe.recv_bytes()
+                for site in map(self._sites.__getitem__, names):
+                    before = site.state
+                    pipe.send_bytes(site.handle(message))
+                    # The sites of a round end with one common state, so it is sent once.
                     changed = site.state is not before
-                    is_new = changed and site.digest != sent
-                    line.send_bytes(self._report(name, changed, is_new, notes.buffer))
-                    notes.flush()
-                    if is_new:
-                        sent = site.digest
-                        line.send_bytes(site.state.common_bytes())
-                    if changed:
-                        line.send_bytes(site.state.personal_bytes())
-
-    def _report(
-        self, name: str, changed: bool, is_new: bool, notes: list[logging.LogRecord]
-    ) -> bytes:
-        home, site = self._host, self._host.sites[name]
-        report: dict[str, Any] = {
-            "changed": changed,
-            "is_new": is_new,
-            "rounds_trained": site.state.rounds_trained,
-            "failure": site.failure and explain(site.failure),
-            "cannot_write": isinstance(site.failure, WriteError),
-            "seconds": home.run_log.timer.seconds,
-            "spent": home.spending.entries[name],
-            "notes": [(note.name, note.levelno, note.getMessage()) for note in notes],
-            "site": {key: getattr(site, key) for key in _OF_SITE},
-            "work": {key: getattr(home.work[name], key) for key in _OF_WORK if changed},
-        }
-        return json.dumps(report).encode()
-
-    def _mirror(self, name: str, line: Connection) -> None:
-        home, site, report = self._host, self._host.sites[name], json.loads(line.recv_bytes())
-        if report["cannot_write"]:
-            raise WriteError(report["failure"])
-        if report["is_new"]:
-            self._commons[line] = State({}).with_common(line.recv_bytes())
-        if report["changed"]:
-            state = replace(self._commons[line], rounds_trained=report["rounds_trained"])
-            site.state = state.with_personal(line.recv_bytes())
-        site.failure = SealfedError(report["failure"]) if report["failure"] else None
-        vars(site).update(report["site"])
-        vars(home.work[name]).update(report["work"])
-        home.spending.entries[name] = [PrivacyEvent(*use) for use in report["spent"]]
-        for phase, seconds in report["seconds"].items():
-            home.run_log.timer.seconds[phase] += seconds / self._workers
-        for logger, level, text in report["notes"]:
-            logging.getLogger(logger).log(level, "%s", text)
+                    is_new = changed and site.digest != sent_digest
+                    sent_digest = site.digest if is_new else sent_digest
+                    pipe.send_bytes(site.report().to_bytes(with_state=changed, with_common=is_new))
+                    logged = [(r.name, r.levelno, r.getMessage()) for r in records.buffer]
+                    pipe.send_bytes(json.dumps(logged).encode())
+                    records.flush()
 
 
 def _can_fork() -> bool:

@@ -13,7 +13,7 @@ from sealfed.output.run_folder import (
     AUDIT,
     AUDIT_PAGE,
     FORMAT,
-    from_python,
+    given_from_python,
     read_config,
     write_json,
 )
@@ -57,7 +57,7 @@ def audit(
     unscored = None
     with deterministic():
         try:
-            if sites is None and "sites" in from_python(folder):
+            if sites is None and "sites" in given_from_python(folder):
                 raise DataError("The data came from Python. Pass it to sealfed.audit as sites=.")
             if config.task.attacks is None:
                 raise ConfigError(f'There is no attack on the model "{config.model.name}".')

@@ -3,9 +3,9 @@
 So a plan needs no formula for any method, and fits a user's own as well.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -17,21 +17,14 @@ from sealfed.data.schema import Schema
 from sealfed.learning.task import Setup
 from sealfed.learning.training import Sums, Trainer, TrainingOptions
 from sealfed.protection import plaintext
-from sealfed.protection.requests import Exchange, MeanRequest, Protection, RoundContext
+from sealfed.protection.description import Exchange, RoundContext, SiteSide
+from sealfed.protection.pricing import Traffic
+from sealfed.protection.requests import MeanRequest
+from sealfed.protection.secret import SiteKeys
 from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import StudyDraft
 
 _ENOUGH_SITES = 8  # With one of each rank, these stand for all the others.
-
-
-@dataclass
-class Script:
-    """What one site sends and gets in one stage."""
-
-    means: list[tuple[tuple[arrays.Spec, ...], tuple[str, ...]]] = field(default_factory=list)
-    tallies: list[int] = field(default_factory=list)  # How many numbers each has.
-    plain: Counter[str] = field(default_factory=Counter)  # The bytes of all those, unprotected,
-    other: Counter[str] = field(default_factory=Counter)  # and the bytes that no protection alters.
 
 
 class StandIn:
@@ -60,8 +53,8 @@ class DryRun(Simulation):
             setup = draft.equip(schema)
             return replace(setup, trainer=cast(Trainer, stand_in(setup.trainer)))
 
-        self._scripts: dict[str, dict[str, Script]] = defaultdict(lambda: defaultdict(Script))
-        self._stage, self._script = "open", Script()
+        self._traffic: dict[str, dict[str, Traffic]] = defaultdict(lambda: defaultdict(Traffic))
+        self._stage, self._current = "open", Traffic()
         super().__init__(replace(draft, equip=equip))
 
     def play(self) -> None:
@@ -78,29 +71,30 @@ class DryRun(Simulation):
             self._stage = "close"
             self._server.play("close", study.config.rounds + 1, self.cast)
 
-    def script(self, stage: str, site: str) -> Script:
-        played = self._scripts[stage]
+    def traffic(self, stage: str, site: str) -> Traffic:
+        played = self._traffic[stage]
         return played[site if site in played else self._examples[self._kinds[site]]]
 
     def relay_bytes(self) -> int:
-        return len(self.sites[self.cast[0]].state.seal(self._key, ""))
+        site = self.sites[self.cast[0]]
+        return len(site.state.seal(site.keys, ""))
 
     def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         for name in names:
-            self._script = self._scripts[self._stage][name]
+            self._current = self._traffic[self._stage][name]
             [(_, reply)] = super().deliver(message, [name])
             for way, data in (("down", message), ("up", reply)):
                 is_sum = wire.unpack(data).header.get("scheme") == plaintext.SCHEME
-                (self._script.plain if is_sum else self._script.other)[way] += len(data)
+                (self._current.plaintext if is_sum else self._current.other)[way] += len(data)
             yield name, reply
 
-    def mean(self, share: MeanRequest, line: RoundContext) -> Exchange[dict[str, Any]]:
-        self._script.means.append((arrays.describe(share.values), tuple(share.precise)))
-        return plaintext.Plain().mean(share, line)
+    def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]:
+        self._current.means.append((arrays.describe(request.values), tuple(request.precise)))
+        return plaintext.PlainSide().mean(request, context)
 
-    def tally(self, numbers: Sequence[float], line: RoundContext) -> Exchange[list[float]]:
-        self._script.tallies.append(len(numbers))
-        return plaintext.Plain().tally(numbers, line)
+    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
+        self._current.totals.append(len(numbers))
+        return plaintext.PlainSide().total(numbers, context)
 
-    def _protection(self, configured: Protection) -> Protection:
+    def _site_side(self, keys: SiteKeys) -> SiteSide:
         return self

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from rich.filesize import decimal
 
+from sealfed.config.protections import PLAINTEXT
 from sealfed.output import summary_text
 from sealfed.output.run_folder import read_json
 
@@ -27,7 +28,7 @@ class Setting:
 
     @property
     def is_plaintext(self) -> bool:
-        return bool(self.values["protection.name"] == "none")
+        return bool(self.values["protection.name"] == PLAINTEXT)
 
     @property
     def job(self) -> dict[str, Any]:
@@ -157,7 +158,7 @@ def setting_name(values: Mapping[str, Any]) -> str:
     words = []
     for key, value in values.items():
         last = key.rpartition(".")[2]
-        if key == "protection.name" and value == "none":
+        if key == "protection.name" and value == PLAINTEXT:
             words.append("plaintext")
         elif key == "protection.as_published":
             words += ["as published"] * bool(value)

@@ -9,12 +9,12 @@ from typing import Any
 
 from sealfed.base.errors import ConfigError
 from sealfed.config import compatibility, loading
+from sealfed.config.protections import PLAINTEXT, PROTECTIONS, described
 from sealfed.config.settings import Config, SweepConfig
 from sealfed.tools.sweep.digests import Digests
 
 MOST_RUNS = 10_000
 
-_CLASSIC_ONLY = ("outer", "inner", "as_published")
 
 Axis = list[tuple[Any, dict[str, Any]]]
 """Each value of one key as it was written, with the settings that it stands for."""
@@ -55,10 +55,12 @@ def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int
     keys = list(dict.fromkeys([*keys, "protection.name"]))
     keys.sort(key=lambda key: (key.startswith("protection."), key != "protection.name"))
     points = list(_points(base, cases))
-    if not any(point.get("protection", {}).get("name") == "ckks-classic" for _, _, point in points):
-        for key in set(keys) & {f"protection.{key}" for key in _CLASSIC_ONLY}:
-            raise ConfigError(f"{key} is for ckks-classic. Set protection.name to that too.")
-
+    unread = set.intersection(*(_unread(point) for _, _, point in points))
+    if idle := [key for key in keys if key.removeprefix("protection.") in unread]:
+        owner = next(
+            n for n in PROTECTIONS if idle[0].partition(".")[2] in described(n).own_settings
+        )
+        raise ConfigError(f"{idle[0]} is for {owner}. Set protection.name to that too.")
     cells: dict[str, Cell] = {}
     digests = Digests()
     first = base.get("seed", 0)
@@ -69,7 +71,7 @@ def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int
             cell = _cell(point, written, keys, digests)
             cells.setdefault(cell.name, cell).cases += [case] * bool(case)
             if sweep.baseline and cell.config:
-                twin = _cell(point | {"protection": {"name": "none"}}, written, keys, digests)
+                twin = _cell(point | {"protection": {"name": PLAINTEXT}}, written, keys, digests)
                 cells.setdefault(twin.name, twin)
     if not any(cell.config for cell in cells.values()):
         raise ConfigError(next(iter(cells.values())).error)
@@ -110,6 +112,12 @@ def _points(
             yield name, written, point
 
 
+def _unread(point: Mapping[str, Any]) -> set[str]:
+    """The keys of [protection] that belong to other protections than this point's."""
+    chosen = point.get("protection", {}).get("name")
+    return {key for name in PROTECTIONS if name != chosen for key in described(name).own_settings}
+
+
 def _axis(key: str, values: Any, folder: Path) -> Axis:
     if not isinstance(values, list) or not values:
         raise ConfigError(f"The sweep varies {key} over {values!r}. Give a list of values.")
@@ -127,7 +135,7 @@ def _cell(
     point: dict[str, Any], written: Mapping[str, Any], keys: list[str], digests: Digests
 ) -> Cell:
     protection = point.get("protection", {})
-    unused = () if protection.get("name") == "ckks-classic" else _CLASSIC_ONLY
+    unused = _unread(point)
     point = point | {"protection": {k: v for k, v in protection.items() if k not in unused}}
     try:
         config = Config(**loading.merged(point, {"eval": {"error": True}}))

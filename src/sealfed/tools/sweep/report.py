@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
+from sealfed.config.protections import PLAINTEXT, PROTECTIONS
 from sealfed.output.reports import charts, page
 from sealfed.output.reports.charts import COLOURS, GREEN, GREY
 from sealfed.output.run_folder import REPORT, read_rounds
@@ -58,7 +59,7 @@ def _overview(sweep: Comparison) -> Markup | None:
     if not scored:
         return None
     methods = list(dict.fromkeys(setting.done[0]["method"] for setting in scored))
-    markers = {"none": "x", "ckks": "o", "ckks-classic": "s"}
+    markers = dict(zip(PROTECTIONS, cycle("osD^v"))) | {PLAINTEXT: "x"}
     with charts.chart(2, height=3.8) as made:
         for panel, cost in zip(made.panels, _COSTS, strict=False):
             for kin in grouped(scored, lambda s: [s.done[0][k] for k in ("method", "protection")]):
@@ -72,7 +73,7 @@ def _overview(sweep: Comparison) -> Markup | None:
                     elinewidth=0.6,
                     color=COLOURS[methods.index(method) % len(COLOURS)],
                     label=charts.label(
-                        f"{Path(method).name}, {protection.replace('none', 'plaintext')}"
+                        f"{Path(method).name}, {protection.replace(PLAINTEXT, 'plaintext')}"
                     ),
                 )
             panel.set(title=charts.title(sweep.metric), xlabel=charts.title(cost))

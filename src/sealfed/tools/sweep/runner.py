@@ -26,7 +26,16 @@ from sealfed.tools.sweep.grid import Cell, Grid
 log = logging.getLogger(__name__)
 
 _RESULTS = "results.csv"
-_NOT_FIGURES = ("format", "data", "ranks", "unscored", "figures", "privacy", "selective")
+_NOT_FIGURES = (
+    "format",
+    "data",
+    "ranks",
+    "unscored",
+    "figures",
+    "privacy",
+    "selective",
+    "from_python",
+)
 
 
 def sweep(

@@ -1,0 +1,70 @@
+"""What every protection declares: its site side, its server side, its price and what it leaks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+
+from sealfed.base.timing import Timer
+from sealfed.protection.pricing import Job, Quote
+from sealfed.protection.requests import MeanRequest
+from sealfed.protection.secret import SiteKeys
+from sealfed.protection.sums import Sum
+
+if TYPE_CHECKING:
+    from sealfed.config.protections import ProtectionConfig
+
+T = TypeVar("T")
+Exchange = Generator[bytes, bytes, T]
+"""Yields uploads, and is sent the total of each."""
+
+Adders = Mapping[str, Callable[[str], Sum]]
+"""For each scheme of upload that the server accepts, a new sum for a reply id."""
+
+
+@dataclass
+class RoundContext:
+    """What a site's sums share during one round."""
+
+    reply_id: str  # The id of the message being answered. It ties an upload to its round and step.
+    digits: dict[str, int] = field(default_factory=dict)  # The width that each mean starts from.
+    timer: Timer = field(default_factory=Timer)
+    sites: int = 0  # In the last total.
+
+
+class SiteSide(Protocol):
+    """One site's part in each kind of sum."""
+
+    def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]: ...
+
+    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]: ...
+
+
+class Protection(ABC):
+    """Subclass this as `PROTECTION` in a new module, and list that in config/protections.py."""
+
+    leaks: ClassVar[str]  # Ends the sentence "The server could read".
+    encrypts: ClassVar[bool] = True
+    security_bits: ClassVar[int]
+    own_settings: ClassVar[tuple[str, ...]] = ()  # The keys of [protection] that only it reads.
+
+    def __init__(self, settings: "ProtectionConfig") -> None:
+        self.settings = settings
+
+    def check(self, *, sums_adapters: bool) -> None:  # noqa: B027
+        """Raise ValueError if the settings cannot work, as for a method that sums adapters."""
+
+    def new_keys(self) -> dict[str, bytes]:
+        """Any keys that all sites need beside their common secret."""
+        return {}
+
+    @abstractmethod
+    def site_side(self, keys: SiteKeys) -> SiteSide: ...
+
+    @abstractmethod
+    def server_side(self, key_id: str) -> Adders:
+        """Nothing here can decrypt."""
+
+    @abstractmethod
+    def quotes(self, job: Job) -> Iterator[Quote]:
+        """Its price for `sealfed plan`, at its settings and at any that it would recommend."""

@@ -1,0 +1,131 @@
+"""Exact sums and means of bounded error, over any channel that adds integers."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import xxhash
+
+from sealfed.base import arrays, wire
+from sealfed.base.arrays import Floats, Update
+from sealfed.base.errors import PrecisionError
+from sealfed.protection.description import Exchange, RoundContext
+from sealfed.protection.encoding import codec, lanes
+from sealfed.protection.encoding.layout import MOST_DIGITS, TOLERATED_ERROR, Layout
+from sealfed.protection.requests import MeanRequest
+
+
+class Channel(Protocol):
+    """Carries lanes to the server and their sum back, so that the server reads neither."""
+
+    def upload(
+        self, runs: Iterable[Floats], count: int, check: str, reply_id: str, sites: int
+    ) -> bytes:
+        """`count` lanes, for a sum of up to `sites`. Only uploads with one `check` add up."""
+
+    def open(self, total: bytes, check: str, reply_id: str | None = None) -> Iterator[Floats]: ...
+
+
+class Coder:
+    """A site's side of a protection that has a `Channel`."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]:
+        changes = request.changes()
+        name = xxhash.xxh3_64_hexdigest("\n".join(sorted(changes)).encode())
+        digits = context.digits.get(name, MOST_DIGITS)
+        steps = MeanSteps(self, changes, request.weight, request.precise, digits)
+        result = None
+        while result is None:
+            total = yield context.timer("encrypt", steps.upload, context.reply_id)
+            result = context.timer("decrypt", steps.receive, total)
+        assert steps.layout is not None
+        context.digits[name] = steps.layout.digits_for(result.error)
+        return request.from_changes(result.mean)
+
+    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
+        total = yield context.timer("encrypt", self.encode_numbers, numbers, context.reply_id)
+        return context.timer("decrypt", self.decode_numbers, total, len(numbers))
+
+    def encode(self, update: Update, layout: Layout, weight: float) -> bytes:
+        runs, count = layout.encode(update, weight), codec.lane_count(layout.pieces)
+        return self._channel.upload(runs, count, layout.fingerprint, layout.id, layout.sites)
+
+    def decode(self, total: bytes, layout: Layout) -> codec.Decoded:
+        runs = self._channel.open(total, layout.fingerprint, layout.id)
+        sites = wire.unpack(total).field("sites", int)
+        decoded = layout.decode(runs, sites)
+        if decoded.error <= TOLERATED_ERROR:
+            return decoded
+        # A site that stayed away may be all that made the steps so coarse.
+        digits = layout.digits if sites < layout.sites else layout.digits - 1
+        raise PrecisionError(
+            f"With {sites} of the layout's {layout.sites} sites and digits={layout.digits}, the "
+            "mean could be off by more than 1%. Make a new layout from the sites that uploaded "
+            f"(digits={digits}, if by decrypt_ranges), and upload again.",
+            digits,
+        )
+
+    def encode_ranges(self, update: Update, weight: float, reply_id: str) -> bytes:
+        specs = arrays.describe(update)
+        reaches = codec.ranges(update, specs, arrays.checked_weight(weight))
+        return self.encode_numbers([weight, *reaches], reply_id, _shapes(specs))
+
+    def decode_ranges(
+        self, total: bytes, like: Update, digits: int, precise: Collection[str]
+    ) -> Layout:
+        specs = arrays.describe(like)
+        count = 1 + sum(1 for _ in codec.spans(specs))
+        weight, *bounds = self.decode_numbers(total, count, _shapes(specs))
+        arrays.require_weight(weight)
+        message = wire.unpack(total)
+        sites = message.field("sites", int)
+        return Layout.from_ranges(message.id, specs, precise, bounds, sites, digits)
+
+    def encode_numbers(self, numbers: Sequence[float], reply_id: str, check: str = "") -> bytes:
+        """For a small sum that is exact and needs no layout."""
+        wide, check = lanes.to_wide(numbers), f"{len(numbers)}/{check}"
+        return self._channel.upload([wide], len(wide), check, reply_id, lanes.MOST_SITES)
+
+    def decode_numbers(self, total: bytes, count: int, check: str = "") -> list[float]:
+        runs = self._channel.open(total, f"{count}/{check}")
+        return lanes.from_wide(lanes.Reader(runs).take(count * lanes.LIMBS))
+
+
+@dataclass
+class MeanSteps:
+    """One mean: agree on ranges, add the values, and start again if the error is over 1%.
+
+    Its state is `digits` and `layout`, so a Flower node can store it between messages.
+    """
+
+    coder: Coder
+    update: Update
+    weight: float
+    precise: Collection[str] = ()
+    digits: int = MOST_DIGITS
+    layout: Layout | None = None
+
+    def upload(self, reply_id: str) -> bytes:
+        if self.layout is None:
+            return self.coder.encode_ranges(self.update, self.weight, reply_id)
+        return self.coder.encode(self.update, self.layout, self.weight)
+
+    def receive(self, total: bytes) -> codec.Decoded | None:
+        """The mean, or None if another upload is due."""
+        if self.layout is None:
+            self.layout = self.coder.decode_ranges(total, self.update, self.digits, self.precise)
+            return None
+        try:
+            return self.coder.decode(total, self.layout)
+        except PrecisionError as error:
+            # Each retry has fewer sites or fewer digits, and one digit always suffices.
+            self.digits, self.layout = error.digits, None
+            return None
+
+
+def _shapes(specs: Iterable[arrays.Spec]) -> str:
+    return json.dumps(arrays.signature(specs))

@@ -1,0 +1,74 @@
+"""What a site's sums cost, for `sealfed plan`."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sealfed.base import wire
+from sealfed.base.arrays import Floats, Spec
+
+Cost = Counter[str]
+"""Bytes "up" and "down", and "nanoseconds"."""
+
+REPLY_ID = "0" * 32
+
+
+@dataclass
+class Traffic:
+    """What one site sends and gets in one stage of a run."""
+
+    means: list[tuple[tuple[Spec, ...], tuple[str, ...]]] = field(default_factory=list)
+    totals: list[int] = field(default_factory=list)  # How many numbers each small sum has.
+    plaintext: Cost = field(default_factory=Counter)  # The bytes of all those, unprotected.
+    other: Cost = field(default_factory=Counter)  # The bytes that no protection changes.
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a protection is asked to price."""
+
+    round: Traffic
+    sites: int  # In a round.
+    weights: Callable[[], Floats] | None  # The first model's, if whole models are averaged.
+    tolerance: float  # The error that the user accepts for one value.
+
+
+@dataclass(frozen=True)
+class Quote:
+    details: dict[str, Any]  # For the plan: its error, and any settings.
+    cost: Callable[[Traffic, int], Cost]  # For one site, among so many.
+    as_configured: bool = True
+
+
+@dataclass(frozen=True)
+class Price:
+    """Of one site's part in a sum of blocks."""
+
+    envelope: int
+    block: Cost
+
+    def of(self, blocks: float) -> Cost:
+        cost = Counter({part: round(blocks * size) for part, size in self.block.items()})
+        return cost + Counter(up=self.envelope, down=self.envelope)
+
+    @classmethod
+    def measured(
+        cls,
+        encrypt: Callable[[], bytes],
+        add: Callable[[list[bytes]], bytes],
+        decrypt: Callable[[bytes], Any],
+    ) -> "Price":
+        """From a real sum of two uploads on this machine."""
+        started = time.perf_counter_ns()
+        uploads = [encrypt(), encrypt()]
+        total = add(uploads)
+        for _ in uploads:
+            decrypt(total)
+        each = (time.perf_counter_ns() - started) / len(uploads)
+        parts = wire.unpack(uploads[0]).parts
+        envelope = len(uploads[0]) - sum(8 + len(part) for part in parts)
+        up, down = len(uploads[0]) - envelope, len(total) - envelope
+        whole = {"up": up, "down": down, "nanoseconds": each}
+        return cls(envelope, Counter({k: round(size / len(parts)) for k, size in whole.items()}))
