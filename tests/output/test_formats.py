@@ -86,7 +86,7 @@ def test_a_stored_relay(old_key):
 
 def test_a_stored_classic_key_and_upload():
     key = ClassicKey.from_bytes(stored("classic-secret-key"))
-    total = ClassicSum(key.public(), "topic")
+    total = ClassicSum(key.parameters, "topic")
     for upload in (stored("classic-upload"), key.encrypt(np.ones(4), 0.75, "topic")):
         total.add(wire.unpack(upload))
     np.testing.assert_allclose(key.decrypt(total.total()), 0.5, atol=1e-3)

@@ -95,7 +95,7 @@ def test_a_key_that_cannot_be_written_whole_is_not_left_behind():
         "SecretKey.generate = lambda: key; SecretKey.to_bytes = lambda _: content; "
     )
     done = python(code + LIMITED + "cli.app(['key', 'my.key'])")
-    assert done.stderr.startswith("Error: my.key: File too large. Raise the limit")
+    assert done.stderr.startswith("Error: Cannot write my.key: File too large. Raise the limit")
     assert not Path("my.key").exists()
     Path("my.key").write_text("mine")
     assert "my.key exists" in command("key", "my.key").stderr

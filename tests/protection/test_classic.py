@@ -11,7 +11,7 @@ from sealfed.protection.ckks.classic_key import ClassicKey, ClassicSum, Paramete
 
 
 def one_round(key, values):
-    total = ClassicSum(key.public(), None)
+    total = ClassicSum(key.parameters, None)
     for share in (0.25, 0.75):
         total.add(wire.unpack(key.encrypt(values, share, "")))
     return key.decrypt(total.total())

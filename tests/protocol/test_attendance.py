@@ -10,7 +10,7 @@ from sealfed import ConfigError, FederationError
 from sealfed.data.file_data import FileData
 from sealfed.output import summary_text
 from sealfed.output.checkpoints import Checkpoints
-from sealfed.runtime.site_host import SiteHost
+from sealfed.runtime.site_host import common_state
 from sealfed.tools.plan import plan_text
 
 EXPOSED = "each can work out the other"
@@ -82,7 +82,7 @@ def test_the_global_model_is_the_majoritys_and_not_the_first_sites(tmp_path):
 
     result, right = run("abc", sealfed.Method(strays, finish=finish), tmp_path), run("abc")
     assert same(result.state_dict(), right.state_dict())
-    stored = SiteHost.common_state(Checkpoints(tmp_path / "checkpoint").latest())
+    stored = common_state(Checkpoints(tmp_path / "checkpoint").latest())
     assert same(stored.shared, right.tensors())
 
 

@@ -48,10 +48,10 @@ class CkksClassic(default.Ckks):
 
     def site_side(self, keys: SiteKeys) -> SiteSide:
         key = _loaded(keys.keys[SCHEME])
-        return _SiteSide(key, super().site_side(keys), may_wrap=self.settings.as_published)
+        return _SiteSide(key, keys.id, super().site_side(keys), may_wrap=self.settings.as_published)
 
     def server_side(self, key_id: str) -> Adders:
-        weigh = partial(ClassicSum, self.parameters, keep_gain=self.settings.as_published)
+        weigh = partial(ClassicSum, self.parameters, key_id=key_id, keep_gain=self.settings.as_published)
         return {**super().server_side(key_id), plaintext.SCHEME: plaintext.PlainSum, SCHEME: weigh}
 
     def quotes(self, job: Job) -> Iterator[Quote]:
@@ -70,8 +70,9 @@ class CkksClassic(default.Ckks):
 
 
 class _SiteSide:
-    def __init__(self, key: ClassicKey, small_sums: SiteSide, *, may_wrap: bool) -> None:
-        self._key, self._small_sums, self._may_wrap = key, small_sums, may_wrap
+    def __init__(self, key: ClassicKey, key_id: str, small_sums: SiteSide, *, may_wrap: bool) -> None:
+        self._key, self._small_sums = key, small_sums
+        self._encrypt = partial(key.encrypt, key_id=key_id, may_wrap=may_wrap)
 
     def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]:
         specs = arrays.describe(request.values)
@@ -79,14 +80,13 @@ class _SiteSide:
         flat = {spec.name: arrays.to_numpy(request.values[spec.name]).reshape(-1) for spec in order}
         for name, array in flat.items():
             arrays.peak(name, array)
-        encrypt = partial(self._key.encrypt, may_wrap=self._may_wrap)
         values = np.concatenate([np.empty(0), *flat.values()])
         # The weights' fractions must add up to 1, so a site that drops out makes the rest go again.
         while True:
             weight, sites = yield from plaintext.PlainSide().total([request.weight, 1], context)
             arrays.require_weight(weight)
             fraction = request.weight / weight
-            total = yield context.timer("encrypt", encrypt, values, fraction, context.reply_id)
+            total = yield context.timer("encrypt", self._encrypt, values, fraction, context.reply_id)
             if wire.unpack(total).field("sites", int) == sites:
                 break
         ends = np.cumsum([spec.size for spec in order])

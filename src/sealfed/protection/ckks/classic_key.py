@@ -75,31 +75,36 @@ class ClassicKey:
 
     def __init__(self, parameters: Parameters, context: Any) -> None:
         self.parameters, self._context = parameters, context
-        self.id = xxhash.xxh3_64_hexdigest(self._export("classic-public-key", secret=False))
 
     @classmethod
     def generate(cls, parameters: Parameters) -> Self:
         return cls(parameters, _new_context(parameters))
 
     def to_bytes(self) -> bytes:
-        return self._export("classic-secret-key", secret=True)
+        context = self._context.serialize(
+            save_secret_key=True, save_galois_keys=False, save_relin_keys=False
+        )
+        header = {"outer": self.parameters.outer, "inner": self.parameters.inner}
+        return wire.pack("classic-secret-key", header, [context])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        return cls(*_import(data, "classic-secret-key"))
+        message = wire.unpack(data, "classic-secret-key")
+        parameters = Parameters(message.field("outer", int), message.field("inner", int))
+        return cls(parameters, tenseal.context_from(bytes(message.parts[0]), n_threads=1))
 
     def encrypt(
-        self, values: Floats, share: float, reply_id: str, *, may_wrap: bool = False
+        self, values: Floats, share: float, reply_id: str, *, key_id: str = "", may_wrap: bool = False
     ) -> bytes:
         """An upload that the server is to multiply by `share`, which it can read."""
         blocks = [values[start : start + SLOTS] for start in range(0, len(values), SLOTS)]
         if not may_wrap:
             for block in blocks:
                 self._refuse_wrapping(block)
-        return sums.pack_upload(SCHEME, self.id, reply_id, self._encrypt(blocks), share=share)
+        return sums.pack_upload(SCHEME, key_id, reply_id, self._encrypt(blocks), share=share)
 
     def decrypt(self, total: bytes) -> Floats:
-        parts = sums.open_total(total, self.id).parts
+        parts = wire.unpack(total, "total").parts
         return np.concatenate([[], *(_load(self._context, part).decrypt() for part in parts)])
 
     def _encrypt(self, blocks: Iterable[Floats]) -> Iterator[bytes]:
@@ -120,19 +125,11 @@ class ClassicKey:
                 'Raise protection.outer, or use protection.name = "ckks".'
             )
 
-    def _export(self, kind: str, secret: bool) -> bytes:
-        context = self._context.serialize(
-            save_secret_key=secret, save_galois_keys=False, save_relin_keys=False
-        )
-        header = {"outer": self.parameters.outer, "inner": self.parameters.inner}
-        return wire.pack(kind, header, [context])
-
-
 class ClassicSum(sums.Sum):
     def __init__(
-        self, primes: Parameters, reply_id: str | None, *, keep_gain: bool = False
+        self, primes: Parameters, reply_id: str | None, *, key_id: str | None = None, keep_gain: bool = False
     ) -> None:
-        super().__init__(SCHEME, None, reply_id)
+        super().__init__(SCHEME, key_id, reply_id)
         self._parameters, self._context = primes, _keyless_context(primes)
         self._gain = 1.0 if keep_gain else self._parameters.gain
         self._sums: list[Any] = []
@@ -169,12 +166,6 @@ def _keyless_context(parameters: Parameters) -> Any:
     context = _new_context(parameters)
     context.make_context_public()
     return context
-
-
-def _import(data: bytes, kind: str) -> tuple[Parameters, Any]:
-    message = wire.unpack(data, kind)
-    parameters = Parameters(message.field("outer", int), message.field("inner", int))
-    return parameters, tenseal.context_from(bytes(message.parts[0]), n_threads=1)
 
 
 def _load(context: Any, part: memoryview) -> Any:
