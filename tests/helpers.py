@@ -6,7 +6,8 @@ from torch import nn
 
 import sealfed
 from sealfed.base import wire
-from sealfed.runtime.simulation.federation import Simulation, draft_of
+from sealfed.runtime.simulation.federation import Simulation
+from sealfed.runtime.study import prepare
 
 PROTECTIONS = ["ckks", "ckks-classic", "none"]
 
@@ -65,7 +66,7 @@ def same(first, second):
 
 def settled(settings, **given):
     """A study whose sites have agreed on their data."""
-    return Simulation(draft_of(settings, **given)).study
+    return Simulation(prepare(settings, **given)).study
 
 
 def load(path, model=None, **data):
@@ -91,7 +92,7 @@ class Network(Simulation):
     """A simulation in which `fault(network, site, message)` gives each site's replies."""
 
     def __init__(self, settings, fault=None, **given):
-        super().__init__(draft_of(settings, **{"model": small_net, "sites": blobs()} | given))
+        super().__init__(prepare(settings, **{"model": small_net, "sites": blobs()} | given))
         self.fault, self.round, self.seen = fault, 0, []
 
     def deliver(self, message, names):

@@ -79,12 +79,12 @@ def write(folder):
         "layout": layout.to_bytes(),
         "upload": uploads[0],
         "total": sealfed.add(uploads),
-        "state": STATE.seal(key, "topic"),
+        "state": STATE.seal(key.keys, "topic"),
         "classic-secret-key": classic.to_bytes(),
         "classic-upload": classic.encrypt(RAMP[:4].astype(float), 0.25, "topic"),
     }.items():
         (folder / f"{name}.sfed").write_bytes(data)
-    (folder / "state-digest.txt").write_text(STATE.digest(key))
+    (folder / "state-digest.txt").write_text(STATE.digest(key.keys))
     small_run(folder / "run")
     write_resumable(folder)
     write_adapter(folder)

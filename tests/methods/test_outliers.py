@@ -75,7 +75,7 @@ def test_the_yardstick_is_part_of_the_common_state(key):
     without, known = (State({}, schema="{}", yardstick=y) for y in (None, (0.1, 3.0)))
     assert State({}).with_common(known.common_bytes()) == known
     assert State({}).with_common(without.common_bytes()) == without
-    assert known.digest(key) != without.digest(key)
+    assert known.digest(key.keys) != without.digest(key.keys)
 
 
 def warned(caplog):

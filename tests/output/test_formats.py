@@ -79,15 +79,20 @@ def test_stored_ranges(old_key):
 
 
 def test_a_stored_relay(old_key):
-    state = State({}).caught_up(old_key, wire.unpack(stored("state")))
+    state = State({}).caught_up(old_key.keys, wire.unpack(stored("state")))
     assert same(state.shared, STATE.shared)
-    assert state.digest(old_key) == STATE.digest(old_key) == (V1 / "state-digest.txt").read_text()
+    assert (
+        state.digest(old_key.keys)
+        == STATE.digest(old_key.keys)
+        == (V1 / "state-digest.txt").read_text()
+    )
 
 
 def test_a_stored_classic_key_and_upload():
     key = ClassicKey.from_bytes(stored("classic-secret-key"))
     total = ClassicSum(key.parameters, "topic")
-    for upload in (stored("classic-upload"), key.encrypt(np.ones(4), 0.75, "topic")):
+    key_id = wire.unpack(old := stored("classic-upload")).header["key"]
+    for upload in (old, key.encrypt(np.ones(4), 0.75, "topic", key_id=key_id)):
         total.add(wire.unpack(upload))
     np.testing.assert_allclose(key.decrypt(total.total()), 0.5, atol=1e-3)
 

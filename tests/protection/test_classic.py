@@ -5,7 +5,7 @@ import pytest
 import tenseal
 from helpers import exact_mean, federated_mean
 
-from sealfed import Config, ConfigError, FederationError, MessageError
+from sealfed import Config, ConfigError, FederationError
 from sealfed.base import wire
 from sealfed.protection.ckks.classic_key import ClassicKey, ClassicSum, Parameters
 
@@ -26,13 +26,11 @@ def test_the_weighted_mean(capfd):
 
 def test_uploads_are_stock_vectors_and_the_server_has_no_secret():
     key = ClassicKey.generate(Parameters(28, 26))
-    secret, public = (bytes(wire.unpack(data).parts[0]) for data in (key.to_bytes(), key.public()))
+    secret = bytes(wire.unpack(key.to_bytes()).parts[0])
     [part] = wire.unpack(key.encrypt(np.array([0.5, -1.0]), 1.0, "")).parts
     vector = tenseal.ckks_vector_from(tenseal.context_from(secret), bytes(part))
     assert vector.decrypt() == pytest.approx([0.5, -1.0], abs=1e-3)
-    assert not tenseal.context_from(public).has_secret_key()
-    with pytest.raises(MessageError, match="classic-public-key"):
-        ClassicSum(key.to_bytes(), None)
+    assert not ClassicSum(key.parameters, None)._context.has_secret_key()
 
 
 @pytest.mark.parametrize("values", [[2.1] * 4096, [500.0], [1e6, -1e6, 1e-6]], ids=len)

@@ -51,7 +51,9 @@ class CkksClassic(default.Ckks):
         return _SiteSide(key, keys.id, super().site_side(keys), may_wrap=self.settings.as_published)
 
     def server_side(self, key_id: str) -> Adders:
-        weigh = partial(ClassicSum, self.parameters, key_id=key_id, keep_gain=self.settings.as_published)
+        weigh = partial(
+            ClassicSum, self.parameters, key_id=key_id, keep_gain=self.settings.as_published
+        )
         return {**super().server_side(key_id), plaintext.SCHEME: plaintext.PlainSum, SCHEME: weigh}
 
     def quotes(self, job: Job) -> Iterator[Quote]:
@@ -70,7 +72,9 @@ class CkksClassic(default.Ckks):
 
 
 class _SiteSide:
-    def __init__(self, key: ClassicKey, key_id: str, small_sums: SiteSide, *, may_wrap: bool) -> None:
+    def __init__(
+        self, key: ClassicKey, key_id: str, small_sums: SiteSide, *, may_wrap: bool
+    ) -> None:
         self._key, self._small_sums = key, small_sums
         self._encrypt = partial(key.encrypt, key_id=key_id, may_wrap=may_wrap)
 
@@ -86,7 +90,9 @@ class _SiteSide:
             weight, sites = yield from plaintext.PlainSide().total([request.weight, 1], context)
             arrays.require_weight(weight)
             fraction = request.weight / weight
-            total = yield context.timer("encrypt", self._encrypt, values, fraction, context.reply_id)
+            total = yield context.timer(
+                "encrypt", self._encrypt, values, fraction, context.reply_id
+            )
             if wire.unpack(total).field("sites", int) == sites:
                 break
         ends = np.cumsum([spec.size for spec in order])

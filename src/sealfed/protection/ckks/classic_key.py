@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 import tenseal
-import xxhash
 from tenseal import sealapi
 
 from sealfed.base import wire
@@ -94,7 +93,13 @@ class ClassicKey:
         return cls(parameters, tenseal.context_from(bytes(message.parts[0]), n_threads=1))
 
     def encrypt(
-        self, values: Floats, share: float, reply_id: str, *, key_id: str = "", may_wrap: bool = False
+        self,
+        values: Floats,
+        share: float,
+        reply_id: str,
+        *,
+        key_id: str = "",
+        may_wrap: bool = False,
     ) -> bytes:
         """An upload that the server is to multiply by `share`, which it can read."""
         blocks = [values[start : start + SLOTS] for start in range(0, len(values), SLOTS)]
@@ -125,9 +130,15 @@ class ClassicKey:
                 'Raise protection.outer, or use protection.name = "ckks".'
             )
 
+
 class ClassicSum(sums.Sum):
     def __init__(
-        self, primes: Parameters, reply_id: str | None, *, key_id: str | None = None, keep_gain: bool = False
+        self,
+        primes: Parameters,
+        reply_id: str | None,
+        *,
+        key_id: str | None = None,
+        keep_gain: bool = False,
     ) -> None:
         super().__init__(SCHEME, key_id, reply_id)
         self._parameters, self._context = primes, _keyless_context(primes)

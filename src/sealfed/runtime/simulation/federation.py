@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,8 @@ from typing import Any
 from sealfed.base.errors import ConfigError, FederationError, explain
 from sealfed.config import compatibility
 from sealfed.config.settings import Config
-from sealfed.data.schema import Schema
 from sealfed.learning.models import Builder
 from sealfed.learning.supervised import Loss
-from sealfed.learning.task import Setup
 from sealfed.methods import MethodSource
 from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.run_folder import RunFolder, claimed
@@ -82,19 +79,7 @@ def run(
             require_same_arguments([part for part in given if given[part] is not None], folder)
             settings = folder.continued(settings)
             code = compatibility.of_code(model=model, loss=loss, method=method)
-        return Simulation(draft_of(settings, **given), folder, record, code).run(started, on_round)
-
-
-def draft_of(config: Config, **given: Any) -> StudyDraft:
-    """As `prepare`, with a `min_sites` that fits the number of sites, which only the data tells."""
-    draft = prepare(config.resolved(sites=2), **given)
-    fitted = {"min_sites": config.resolved(len(draft.local_data.names)).min_sites}
-
-    def equip(schema: Schema) -> Setup:
-        setup = draft.equip(schema)
-        return replace(setup, config=setup.config.model_copy(update=fitted))
-
-    return replace(draft, config=draft.config.model_copy(update=fitted), equip=equip)
+        return Simulation(prepare(settings, **given), folder, record, code).run(started, on_round)
 
 
 class Simulation:
