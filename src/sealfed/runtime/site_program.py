@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.timing import Timer
+from sealfed.config.method_settings import MethodSettings
 from sealfed.data import scaling
 from sealfed.data.agreement import secure_sums
 from sealfed.learning.dp import statistics_budget
@@ -21,7 +21,7 @@ from sealfed.learning.training import Sums
 from sealfed.learning.weights import Weights
 from sealfed.methods import outliers
 from sealfed.methods.base import Learner, RoundFunction, SiteResources, step_seed
-from sealfed.protection.requests import ClearRequest, MeanRequest, SumRequest
+from sealfed.protection.requests import ClearRequest, MeanRequest, SumRequest, drive
 from sealfed.protocol.site import Play
 from sealfed.protocol.state import State, Yardstick
 from sealfed.runtime.study import Study, StudyDraft
@@ -148,38 +148,37 @@ def _run_method(
 
     Returns how far training moved the model, if anything was sent after it.
     """
-    seed = partial(step_seed, site.config, site.name, site.round)
-    site.trainer.seed(seed(0))
-    requests, answer = steps(site), None
-    if not isinstance(requests, Generator):
-        return None
+    seeds = (step_seed(site.config, site.name, site.round, step) for step in count())
     sent = None
-    for step in count(1):
-        try:
-            request = requests.send(answer)
-        except StopIteration:
-            break
-        if not isinstance(request, MeanRequest | ClearRequest | SumRequest):
-            raise ConfigError(
-                f"The method yielded a {type(request).__name__}. "
-                "Write `yield share(...)` or `yield from site.average(...)`."
-            )
-        if (
-            isinstance(request, ClearRequest)
-            and request.step not in site.settings.traits.clear_steps
-        ):
-            raise ConfigError(
-                f'The method would send its step "{request.step}" to the server in clear, which '
-                f'method.name = "{site.settings.name}" does not allow. Nothing of it was sent.'
-            )
+
+    def answer(request: object) -> Generator[Any, Any, Any]:
+        nonlocal sent
+        _check_request(request, site.settings)
         if site.update_size and not isinstance(request, SumRequest):
             sent = site.update_size
             if "updates" not in site.config.data.accept_differences:
                 outliers.check_update_norm(sent, yardstick)
         found, site.present = yield request
-        answer = (found, site.present) if isinstance(request, SumRequest) else found
-        site.trainer.seed(seed(step))
+        site.trainer.seed(next(seeds))
+        return (found, site.present) if isinstance(request, SumRequest) else found
+
+    site.trainer.seed(next(seeds))
+    if isinstance(requests := steps(site), Generator):
+        yield from drive(requests, answer)
     return sent
+
+
+def _check_request(request: object, settings: MethodSettings) -> None:
+    if not isinstance(request, MeanRequest | ClearRequest | SumRequest):
+        raise ConfigError(
+            f"The method yielded a {type(request).__name__}. "
+            "Write `yield share(...)` or `yield from site.average(...)`."
+        )
+    if isinstance(request, ClearRequest) and request.step not in settings.traits.clear_steps:
+        raise ConfigError(
+            f'The method would send its step "{request.step}" to the server in clear, which '
+            f'method.name = "{settings.name}" does not allow. Nothing of it was sent.'
+        )
 
 
 def models(state: State, weights: Weights) -> dict[str, Tensors | None]:

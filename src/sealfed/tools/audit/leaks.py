@@ -5,6 +5,7 @@ those sums, in some columns, plus a part that lies in a space which it knows.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from sealfed.config.settings import Config
 from sealfed.learning.language import lora_state
 from sealfed.methods.base import Learner
 from sealfed.methods.lora import svd_seed
-from sealfed.protection.requests import MeanRequest
+from sealfed.protection.requests import MeanRequest, drive
 from sealfed.tools.audit.transcript import Transcript
 
 Mask = NDArray[np.bool_]
@@ -208,13 +209,17 @@ def _replayed(target: AttackTarget, number: int, shared: Tensors) -> Tensors:
     """The global adapter after this round."""
     config = target.config
     observer = _Observer(name="", round=number, config=config, shared=shared, rank=target.rank)
-    steps, answer = config.method.traits.round(observer), None
     totals = iter(target.transcript.totals(number, "none"))
-    try:
-        while steps and isinstance(request := steps.send(answer), MeanRequest):
-            answer = request.from_changes(_like(request.values, next(totals)))
-    except (KeyError, StopIteration):  # The round's end, or the sums of a method from Python.
-        pass
+
+    def answer(request: object) -> dict[str, Any]:
+        if not isinstance(request, MeanRequest):
+            raise LookupError("Only means are replayed.")
+        return request.from_changes(_like(request.values, next(totals, {})))
+
+    # The totals do not match the requests if the run's method came from Python.
+    with suppress(LookupError):
+        if requests := config.method.traits.round(observer):
+            list(drive(requests, answer))
     return observer.shared
 
 
