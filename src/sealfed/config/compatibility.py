@@ -25,6 +25,7 @@ _EXECUTION_SETTINGS = (
     "train.workers",
     "eval.error",
     "deploy.",
+    "audit.",
 )
 _READING = ("columns", "rename", "encoding", "decimal", "sheet", "missing", "label", "ignore")
 _DIVIDING = ("site", "split", "sites", "alpha", "test_share", "group")

@@ -220,7 +220,12 @@ class SweepConfig(Section):
     cases: dict[str, dict[str, Any]] = {}
 
 
+class AuditConfig(Section):
+    colluders: list[str] = []
+
+
 class DeployConfig(Section):
+    absence: Literal["wait", "continue"] = "wait"
     deadline: PositiveFloat = 3600
     silence: float = Field(default=15, ge=1)
     start_wait: NonNegativeFloat = 600
@@ -254,6 +259,7 @@ class Config(Section):
     protection: ProtectionConfig = ProtectionConfig()
     privacy: PrivacyConfig = PrivacyConfig()
     deploy: DeployConfig = DeployConfig()
+    audit: AuditConfig = AuditConfig()
     sweep: SweepConfig = Field(default=SweepConfig(), exclude=True)  # Not a single run's.
 
     @pydantic.model_validator(mode="before")

@@ -59,7 +59,6 @@ class Learner:
         rounds_trained: How many earlier rounds this site took part in.
         rank: The rank of this site's LoRA adapter, if the model has one.
         budget: How many columns of each LoRA matrix this site can afford to encrypt.
-        present: How many sites took part in the last sum.
         figures: Values for the method to report in rounds.jsonl and the summary.
     """
 
@@ -71,7 +70,6 @@ class Learner:
     rounds_trained: int = 0
     rank: int | None = None
     budget: int | None = None
-    present: int = 0
     figures: dict[str, Any] = field(default_factory=dict)
     resources: SiteResources | None = None
     timer: Timer = field(default_factory=Timer)

@@ -73,10 +73,8 @@ def aggregate(
 
     The paper's ratio is columns over m + n: the share of an adapter's values that is encrypted.
     """
-    own, adapter = lora_state.matrices(trained), None
-    while adapter is None:
-        adapter = yield from _mean(site, own, lora_state.head(trained), hidden)
-    site.shared = adapter
+    own = lora_state.matrices(trained)
+    site.shared = yield from _mean(site, own, lora_state.head(trained), hidden)
     keep_own_cut(site)
     size = sum(len(factors.b) + factors.a.shape[1] for factors in own.values())
     counts = {name: len(each.columns) for name, each in hidden.items()}
@@ -89,8 +87,8 @@ def aggregate(
 
 def _mean(
     site: Learner, own: Mapping[str, Factors], head: Tensors, hidden: Mapping[str, AgreedColumns]
-) -> Generator[Any, Any, Tensors | None]:
-    """The next global adapter, or None if a site left and the two parts have other weights."""
+) -> Generator[Any, Any, Tensors]:
+    """The next global adapter."""
     old, values, readable = lora_state.matrices(site.shared), {}, {}
     origin: dict[str, Any] = lora_state.head(site.shared)
     for name, factors in own.items():
@@ -101,12 +99,9 @@ def _mean(
         a[:, columns[:mine]] = 0
         readable[name] = Factors(factors.b, np.delete(a, columns[:common], 1))
     mean = yield share(values | head, site.examples, origin=origin)
-    present = site.present
 
     rank = np.array(lora_state.rank(site.shared))
     clear = yield ClearRequest("svd", lowrank.as_arrays(readable) | {"rank": rank}, site.examples)
-    if site.present != present:
-        return None
 
     adapter = {}
     for name, rest in lowrank.by_module(clear).items():

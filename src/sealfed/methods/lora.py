@@ -88,10 +88,7 @@ def lora(site: Learner) -> Round:
         )
         for name in views[0]
     }
-    adapter = None
-    while adapter is None:
-        adapter = yield from _svd(site, layers, lora_state.head(trained))
-    site.shared = adapter
+    site.shared = yield from _svd(site, layers, lora_state.head(trained))
     keep_own_cut(site)
 
 
@@ -108,19 +105,17 @@ def svd_seed(seed: int, round: int, layer: str) -> int:
 
 def _svd(
     site: Learner, layers: Mapping[str, Layer], head: Tensors
-) -> Generator[MeanRequest, Any, Tensors | None]:
-    """The next global adapter, or None if a site left and the passes were of different means."""
+) -> Generator[MeanRequest, Any, Tensors]:
+    """The next global adapter."""
     factor: Callable[..., Any] = partial(site.timer.__call__, "factor")
     settings = site.settings
     bases = {name: factor(_probes, layer, settings.oversampling) for name, layer in layers.items()}
     products, head = yield from _multiply(site, layers, bases, head)
-    present, sides = site.present, layers
+    sides = layers
     for _ in range(1 + 2 * (settings.power_iterations or 0)):
         sides = {name: layer.T for name, layer in sides.items()}
         bases = {name: factor(lowrank.basis, products[name], layers[name].seed) for name in layers}
         products, _ = yield from _multiply(site, sides, bases, {})
-        if site.present != present:
-            return None
     svd = partial(factor, lowrank.from_projection)
     return head | lora_state.tensors(
         {

@@ -47,14 +47,9 @@ def maskcrypt(site: Learner) -> Round:
 
     # Buffers have no gradient to rank them by, so they are always hidden.
     hidden = {"masked": now[mask]} | {name: trained[name] for name in weights.buffers}
-    while True:
-        mean = yield share(
-            hidden, site.examples, origin={"masked": before[mask]}, precise=weights.buffers
-        )
-        present = site.present
-        clear = yield ClearRequest("mean", {"values": now[~mask].numpy()}, site.examples)
-        if site.present == present:
-            break
+    origin = {"masked": before[mask]}
+    mean = yield share(hidden, site.examples, origin=origin, precise=weights.buffers)
+    clear = yield ClearRequest("mean", {"values": now[~mask].numpy()}, site.examples)
     exposed[~mask] = torch.tensor(clear["values"])
     whole = exposed.masked_scatter(mask, mean.pop("masked"))
     runs = whole.split([tensor.numel() for tensor in shapes.values()])

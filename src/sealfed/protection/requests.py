@@ -64,6 +64,7 @@ class SumRequest:
     """A site's part in a small, exact, unweighted sum."""
 
     numbers: Sequence[float]
+    optional: bool = False  # The round can stand without it. If it is lost, its total is None.
 
 
 @dataclass(frozen=True)

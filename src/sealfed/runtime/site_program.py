@@ -14,7 +14,6 @@ from sealfed.base.errors import ConfigError
 from sealfed.base.timing import Timer
 from sealfed.config.method_settings import MethodSettings
 from sealfed.data import scaling
-from sealfed.data.agreement import secure_sums
 from sealfed.learning.dp import statistics_budget
 from sealfed.learning.dp.account import Account, Spending
 from sealfed.learning.training import Sums
@@ -121,8 +120,12 @@ class SiteProgram:
         if any(sums["diverged"] for sums in own.values()):
             log.warning("%s has a test loss that is not finite. Check its test data.", self.name)
         parts = [np.asarray(part) for sums in own.values() for part in sums.values()]
-        flat = yield from secure_sums.total(np.concatenate([*map(np.ravel, parts), more]))
-        *runs, rest = np.split(flat, np.cumsum([part.size for part in parts]))
+        numbers = np.concatenate([*map(np.ravel, parts), more]).tolist()
+        flat, _ = yield SumRequest(numbers, optional=not final)
+        if flat is None:
+            self.federation_scores = dict.fromkeys(kinds)
+            return np.zeros(len(more))
+        *runs, rest = np.split(np.array(flat), np.cumsum([part.size for part in parts]))
         totals = (
             r.reshape(p.shape) if p.ndim else float(r[0]) for r, p in zip(runs, parts, strict=True)
         )
@@ -158,9 +161,9 @@ def _run_method(
             sent = site.update_size
             if "updates" not in site.config.data.accept_differences:
                 outliers.check_update_norm(sent, yardstick)
-        found, site.present = yield request
+        found, sites = yield request
         site.trainer.seed(next(seeds))
-        return (found, site.present) if isinstance(request, SumRequest) else found
+        return (found, sites) if isinstance(request, SumRequest) else found
 
     site.trainer.seed(next(seeds))
     if isinstance(requests := steps(site), Generator):

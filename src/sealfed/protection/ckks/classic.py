@@ -85,16 +85,9 @@ class _SiteSide:
         for name, array in flat.items():
             arrays.peak(name, array)
         values = np.concatenate([np.empty(0), *flat.values()])
-        # The weights' fractions must add up to 1, so a site that drops out makes the rest go again.
-        while True:
-            weight, sites = yield from plaintext.PlainSide().total([request.weight, 1], context)
-            arrays.require_weight(weight)
-            fraction = request.weight / weight
-            total = yield context.timer(
-                "encrypt", self._encrypt, values, fraction, context.reply_id
-            )
-            if wire.unpack(total).field("sites", int) == sites:
-                break
+        [weight] = yield from plaintext.PlainSide().total([request.weight], context)
+        fraction = request.weight / weight
+        total = yield context.timer("encrypt", self._encrypt, values, fraction, context.reply_id)
         ends = np.cumsum([spec.size for spec in order])
         runs = np.split(context.timer("decrypt", self._key.decrypt, total), ends[:-1])
         mean = dict(zip(flat, runs, strict=False))
