@@ -11,7 +11,7 @@ from sealfed.learning.training import Scores, Sums
 MOST_FOR_CURVES = 32  # Classes. AUC and Matthews correlation need tables that grow with them.
 
 _BINS = 2048  # Over all classes.
-_WIDEST_ODDS = 64.0
+_MAX_LOG_ODDS = 64.0
 
 
 def class_sums(logits: torch.Tensor, labels: torch.Tensor, final: bool) -> Sums:
@@ -83,7 +83,7 @@ def _curves(logits: torch.Tensor, labels: torch.Tensor) -> Any:
     for index in chosen:
         others = logits.index_fill(1, torch.tensor(index), -torch.inf).logsumexp(1)
         # Bins are finest near even odds, where an untrained model has all its rows.
-        odds = torch.asinh(8 * (logits[:, index] - others)) / np.arcsinh(8 * _WIDEST_ODDS)
+        odds = torch.asinh(8 * (logits[:, index] - others)) / np.arcsinh(8 * _MAX_LOG_ODDS)
         places = ((odds + 1) / 2 * bins).clamp(0, bins - 1).long()
         curves.append(_counted((labels == index) * bins + places, 2 * bins).reshape(2, bins))
     return np.stack(curves)

@@ -22,7 +22,16 @@ from sealfed.runtime.site_program import models
 
 @dataclass
 class Result:
-    """`summary` and `rounds` hold what summary.json and rounds.jsonl do."""
+    """The models and scores of a finished run, as `run` and `join` return them.
+
+    Attributes:
+        config: The settings, with the defaults that depend on the data filled in.
+        schema: The model's inputs and labels, as the sites agreed on them.
+        folder: The run's folder, if it has one.
+        summary: The contents of summary.json.
+        rounds: The lines of rounds.jsonl.
+        site_scores: For each site in this process, the models' scores on its own test rows.
+    """
 
     config: Config
     schema: Schema
@@ -34,18 +43,35 @@ class Result:
     site_scores: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
 
     def tensors(self, site: str | None = None) -> Tensors | None:
-        """A model in the form in which methods handle it."""
+        """Like `state_dict`, without frozen tensors and with tied ones only once."""
         if site is None:
             return models(self._latest(), self.weights)["global"]
         return self.states[site].shared | self.states[site].personal
 
     def state_dict(self, site: str | None = None) -> Tensors | None:
-        """The global weights (None under local and fedper), or those that a site ends with."""
+        """A model's weights, for `load_state_dict`.
+
+        Args:
+            site: The site whose final model is wanted. None means the global model.
+
+        Returns:
+            The weights, or None if the method has no global model, as with local and fedper.
+        """
         tensors = self.tensors(site)
         return None if tensors is None else self.weights.export(tensors)
 
     def model(self, site: str | None = None) -> nn.Module:
-        """The global model or a site's own, as a new module on the CPU, ready to predict."""
+        """A model as a new module on the CPU, in evaluation mode.
+
+        Args:
+            site: The site whose final model is wanted. None means the global model.
+
+        Returns:
+            The module. It takes inputs that have been through `standardise`.
+
+        Raises:
+            ConfigError: No site is named, and the method has no global model.
+        """
         state = self.tensors(site)
         if state is None:
             raise ConfigError("This method has no global model. Name a site, as in model('north').")
@@ -61,7 +87,7 @@ class Result:
         return scaling.standardise(self.scaling, inputs) if self.scaling else inputs
 
     def save(self, folder: RunFolder) -> None:
-        """Each model gets all that it takes to predict, so its folder can travel alone."""
+        """Write each model with all that `predict` needs, so that its folder can be moved."""
         card = {"format": FORMAT, "model": self.config.model.name, **asdict(self.schema)}
         card["scaling"] = {name: part.tolist() for name, part in self.scaling.items()} or None
         places = {site: folder.path / "sites" / name for site, name in folder.names.items()}

@@ -58,7 +58,7 @@ class Chart:
     svg: Markup | None = None  # Once its `with` block has ended.
 
     def legend(self, columns: int = 4) -> None:
-        """One for all panels, under them."""
+        """Draw one legend for all panels, under them."""
         pairs = (zip(*panel.get_legend_handles_labels(), strict=True) for panel in self.panels)
         entries = {label: handle for each in pairs for handle, label in each}
         if entries:
@@ -80,7 +80,7 @@ def chart(panels: int = 1, height: float = 3.0) -> Iterator[Chart]:
 
 
 def scale(axis: Any, figure: str, logarithmic: bool = False) -> None:
-    """Ticks that suit a figure of the summary."""
+    """Set the ticks that suit a metric."""
     if logarithmic:
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})
         low, high = axis.get_data_interval()
@@ -108,4 +108,5 @@ def title(figure: str) -> str:
 def label(text: str, most: int = 60) -> str:
     """Matplotlib hides a label that starts with an underscore, and XML has no control codes."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return " " * text.startswith("_") + (text if len(text) <= most else text[: most - 1] + "…")
+    text = text if len(text) <= most else text[: most - 1] + "…"
+    return f" {text}" if text.startswith("_") else text

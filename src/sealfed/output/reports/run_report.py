@@ -134,7 +134,7 @@ def _sites(sites: Mapping[str, Record], metric: str) -> Markup | None:
 def _costs(summary: Record) -> Markup | None:
     seconds = dict(summary["seconds"])
     seconds["other"] = max(0.0, 2 * seconds.pop("total") - sum(summary["seconds"].values()))
-    hiding = ("encrypt", "aggregate", "decrypt") if summary_text.is_encrypted(summary) else ()
+    encrypting = ("encrypt", "aggregate", "decrypt") if summary_text.is_encrypted(summary) else ()
     with charts.chart(2, height=2.7) as made:
         left, right = made.panels
         for row, way in enumerate(("up", "down")):
@@ -152,10 +152,10 @@ def _costs(summary: Record) -> Markup | None:
         left.set_title("Bytes")
         charts.scale(left.xaxis, "bytes")
         phases = {phase: time for phase, time in seconds.items() if time}
-        colours = [GREEN if phase in hiding else GREY for phase in phases]
+        colours = [GREEN if phase in encrypting else GREY for phase in phases]
         bars = right.barh(list(phases), list(phases.values()), 0.7, color=colours)
         right.bar_label(bars, fmt="{:.3g}", padding=3)
-        right.set_title("Seconds" + ", with encryption's in green" * bool(hiding))
+        right.set_title("Seconds, with encryption's in green" if encrypting else "Seconds")
         for panel in made.panels:
             panel.invert_yaxis()
             panel.grid(axis="y", visible=False)

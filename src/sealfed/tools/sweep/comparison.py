@@ -1,4 +1,4 @@
-"""A sweep's rows, gathered over seeds and set beside plaintext."""
+"""A sweep's rows, averaged over seeds and compared with plaintext."""
 
 import json
 import math
@@ -36,7 +36,7 @@ class Setting:
         return {k: v for k, v in self.values.items() if not k.startswith("protection.")}
 
     def each(self, figure: str) -> list[float]:
-        """ "bytes" is both ways. A bare score is of the sites' own models, or else the global."""
+        """One value for each seed. A score is of the personal models, or else of the global."""
         found = (
             row["bytes_up"] + row["bytes_down"]
             if figure == "bytes"
@@ -97,15 +97,15 @@ class Comparison:
         differ, all are held to the best.
         """
         scored = [setting for setting in self.settings if setting.each(self.metric)]
-        hidden = [setting for setting in self.settings if not setting.is_plaintext]
+        encrypted = [setting for setting in self.settings if not setting.is_plaintext]
         contests = [
             (twin, rivals)
-            for rivals in grouped(hidden, lambda setting: setting.job)
+            for rivals in grouped(encrypted, lambda setting: setting.job)
             if len(rivals) > 1 and (twin := self.plaintext(rivals[0]))
         ]
-        if not contests and scored and hidden:
+        if not contests and scored and encrypted:
             best = max if self.metric == "accuracy" else min
-            contests = [(best(scored, key=lambda setting: setting.mean(self.metric)), hidden)]
+            contests = [(best(scored, key=lambda setting: setting.mean(self.metric)), encrypted)]
         return [
             (
                 reference,
@@ -150,8 +150,9 @@ class Comparison:
             return f"{mean:.1e}" if figure == "l1_error" else f"{mean:,.0f}"
         form = ".1%" if figure in ("accuracy", "mmlu") else ".4g"
         spread_form = ".1%" if form == ".1%" else ".2g"
-        several = len(setting.each(figure)) > 1
-        return f"{mean:{form}}" + f" ± {spread:{spread_form}}".removesuffix("%") * several
+        if len(setting.each(figure)) == 1:
+            return f"{mean:{form}}"
+        return f"{mean:{form}} ± {spread:{spread_form}}".removesuffix("%")
 
 
 def setting_name(values: Mapping[str, Any]) -> str:
@@ -161,7 +162,8 @@ def setting_name(values: Mapping[str, Any]) -> str:
         if key == "protection.name" and value == PLAINTEXT:
             words.append("plaintext")
         elif key == "protection.as_published":
-            words += ["as published"] * bool(value)
+            if value:
+                words.append("as published")
         elif value is not None:
             text = value if isinstance(value, str) else json.dumps(value)
             words.append(text if last == "name" else f"{last} {text}")

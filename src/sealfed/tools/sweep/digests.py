@@ -74,8 +74,8 @@ def _other_files(source: Path, data: DataConfig) -> Iterator[Path]:
             if len(cells) and (first := _image_name(cells.iloc[0])):
                 from sealfed.data.images import folder_of
 
-                home = folder_of(str(source), first, data.images)
-                yield from (home / name for name in map(_image_name, cells) if name)
+                folder = folder_of(str(source), first, data.images)
+                yield from (folder / name for name in map(_image_name, cells) if name)
 
 
 def _image_name(cell: object) -> str | None:

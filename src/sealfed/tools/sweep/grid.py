@@ -69,7 +69,9 @@ def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int
         for case, written, point in points:
             point = point | {"seed": written.get("seed", seed)}
             cell = _cell(point, written, keys, digests)
-            cells.setdefault(cell.name, cell).cases += [case] * bool(case)
+            cell = cells.setdefault(cell.name, cell)
+            if case:
+                cell.cases.append(case)
             if sweep.baseline and cell.config:
                 twin = _cell(point | {"protection": {"name": PLAINTEXT}}, written, keys, digests)
                 cells.setdefault(twin.name, twin)

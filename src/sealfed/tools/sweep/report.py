@@ -62,12 +62,12 @@ def _overview(sweep: Comparison) -> Markup | None:
     markers = dict(zip(PROTECTIONS, cycle("osD^v"))) | {PLAINTEXT: "x"}
     with charts.chart(2, height=3.8) as made:
         for panel, cost in zip(made.panels, _COSTS, strict=False):
-            for kin in grouped(scored, lambda s: [s.done[0][k] for k in ("method", "protection")]):
-                method, protection = kin[0].done[0]["method"], kin[0].done[0]["protection"]
+            for same in grouped(scored, lambda s: [s.done[0][k] for k in ("method", "protection")]):
+                method, protection = same[0].done[0]["method"], same[0].done[0]["protection"]
                 panel.errorbar(
-                    [setting.mean(cost) for setting in kin],
-                    [setting.mean(sweep.metric) for setting in kin],
-                    [setting.spread(sweep.metric) for setting in kin],
+                    [setting.mean(cost) for setting in same],
+                    [setting.mean(sweep.metric) for setting in same],
+                    [setting.spread(sweep.metric) for setting in same],
                     fmt=markers[protection],
                     markersize=6,
                     elinewidth=0.6,
@@ -120,7 +120,7 @@ def _against(sweep: Comparison, key: str) -> Iterator[Captioned]:
                 charts.scale(panel.yaxis, figure, logarithmic=is_wide)
             made.legend(2)
         job = setting_name({k: v for k, v in group[0].job.items() if k in sweep.keys})
-        yield key + f", for {job}" * (by_job and job != setting_name({})), made.svg
+        yield f"{key}, for {job}" if by_job and job != setting_name({}) else key, made.svg
 
 
 def _draw_lines(

@@ -1,4 +1,4 @@
-"""`sealfed sweep`: play the runs that a folder lacks, and keep its results up to date."""
+"""`sealfed sweep`: do the runs that a folder lacks, and keep its results up to date."""
 
 import json
 import logging
@@ -47,7 +47,25 @@ def sweep(
     seeds: int | None = None,
     jobs: int | None = None,
 ) -> list[dict[str, Any]]:
-    """Returns the rows of results.csv. Runs that `out` already holds are not played again."""
+    """Simulate every combination of some settings, and compare the runs.
+
+    Runs that `out` already holds are not repeated. A run that fails is recorded in its row, and
+    the others go on.
+
+    Args:
+        config: The path of a TOML file. Its [sweep] table may list what to vary.
+        out: The sweep's folder, for results.csv, report.html and each run's own folder.
+        vary: More keys to vary, as in "method.name=fedavg,ditto".
+        overrides: Settings for every run, as in "train.lr=0.1".
+        seeds: How many seeds to run each combination with, in place of sweep.seeds.
+        jobs: How many runs to do at once. By default one a core, or one for a language model.
+
+    Returns:
+        The rows of results.csv, one for each run.
+
+    Raises:
+        ConfigError: No combination is valid, there are too many, or `out` holds other results.
+    """
     plan = grid.expand(Path(config), vary, overrides, seeds)
     try:
         return _complete(Path(out), Path(config).stem, plan, jobs)
@@ -58,15 +76,15 @@ def sweep(
 
 
 def _complete(folder: Path, title: str, plan: Grid, jobs: int | None) -> list[dict[str, Any]]:
-    if not (folder / RECORD).exists():
-        for name in filter(lambda name: (folder / name).exists(), (_RESULTS, REPORT)):
-            raise ConfigError(f"{folder / name} is not part of a sweep. Choose another folder.")
+    existing = [folder / name for name in (_RESULTS, REPORT) if (folder / name).exists()]
+    if existing and not (folder / RECORD).exists():
+        raise ConfigError(f"{existing[0]} is not part of a sweep. Choose another folder.")
     (folder / "runs").mkdir(parents=True, exist_ok=True)
     rows = {cell.name: _row(cell, folder) for cell in plan.cells}
     waiting = [cell for cell in plan.cells if rows[cell.name]["status"] == "waiting"]
     log.info("%d runs, of which %d are still to be played.", len(rows), len(waiting))
     _save(folder, title, plan, list(rows.values()))
-    with closing(_played(waiting, folder, jobs)) as endings:
+    with closing(_run_cells(waiting, folder, jobs)) as endings:
         for number, (cell, error) in enumerate(endings, 1):
             cell.error = error
             rows[cell.name] = _row(cell, folder)
@@ -77,7 +95,7 @@ def _complete(folder: Path, title: str, plan: Grid, jobs: int | None) -> list[di
     return list(rows.values())
 
 
-def _played(
+def _run_cells(
     cells: list[Cell], folder: Path, jobs: int | None
 ) -> Generator[tuple[Cell, str], None, None]:
     """Each job is a process of its own, so one that runs out of memory fails one run alone."""
@@ -94,7 +112,7 @@ def _played(
             while queue and len(busy) < jobs:
                 job = idle.pop() if idle else loky.ProcessPoolExecutor(1, env=limits)
                 cell = queue.pop()
-                busy[job.submit(_play, cell.config, _place(folder, cell).resolve())] = cell, job
+                busy[job.submit(_run_cell, cell.config, _place(folder, cell).resolve())] = cell, job
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 cell, job = busy.pop(future)
                 if isinstance(future.exception(), BrokenExecutor):
@@ -107,8 +125,8 @@ def _played(
             job.shutdown(kill_workers=True)
 
 
-def _play(config: Config, place: Path) -> str:
-    """In a job's process. Returns why the run failed, or nothing."""
+def _run_cell(config: Config, place: Path) -> str:
+    """Runs in a worker process. Returns why the run failed, or an empty string."""
     from sealfed.runtime.simulation import federation
 
     parallel.end_with_parent()
