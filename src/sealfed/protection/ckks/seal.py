@@ -20,6 +20,8 @@ from tenseal import sealapi
 from sealfed.base.arrays import Floats
 from sealfed.base.errors import ConfigError, MessageError
 
+# SEAL refuses what another minor version saved, so the parties compare this before they start.
+VERSION = f"TenSEAL {tenseal.__version__}"
 DEGREE = 8192
 
 # Ciphertexts use the first prime alone. The second is there because only a TenSEAL context can
