@@ -132,7 +132,9 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     providers = importlib.metadata.packages_distributions()
     imported = names(providers[name][0] for name in modules - sys.stdlib_module_names - {"sealfed"})
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    assert names(project["dependencies"]) == imported
+    # torch's exporter imports onnxscript.
+    exporting = names(project["optional-dependencies"]["export"]) - {"onnxscript"}
+    assert names(project["dependencies"]) | exporting == imported
 
 
 def test_the_command_shows_the_packages_version():

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sealfed.runtime.result import Result
     from sealfed.runtime.simulation.federation import run
     from sealfed.tools.audit.runner import audit
+    from sealfed.tools.export.runner import export
     from sealfed.tools.plan.forecast import plan
     from sealfed.tools.predict import predict
     from sealfed.tools.sweep.runner import sweep
@@ -48,6 +49,7 @@ __all__ = [
     "UpdateError",
     "add",
     "audit",
+    "export",
     "join",
     "plan",
     "predict",
@@ -68,6 +70,7 @@ _MODULES = {
     "SecretKey": "protection.ckks.key",
     "add": "protection.ckks.adder",
     "audit": "tools.audit.runner",
+    "export": "tools.export.runner",
     "join": "runtime.deploy.client",
     "provision": "runtime.deploy.provisioning",
     "serve": "runtime.deploy.server",

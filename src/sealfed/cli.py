@@ -33,6 +33,14 @@ Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a run that the folder already holds.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Resume after the last complete round.")]
+ModelFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a model's.")]
+Rows = Annotated[str, typer.Argument(metavar="INPUT", help="A file, as in data.path.")]
+Site = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Use this site's model, not the global one.")
+]
+OtherModel = Annotated[
+    str | None, typer.Option(metavar="NAME", help="In place of the run's model.name.")
+]
 
 
 def _show_version(asked: bool) -> None:
@@ -119,14 +127,10 @@ def plan(
 
 @app.command()
 def predict(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a model's.")],
-    rows: Annotated[str, typer.Argument(metavar="INPUT", help="A file, as in data.path.")],
-    site: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use this site's model, not the global one.")
-    ] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="In place of the run's model.name.")
-    ] = None,
+    folder: ModelFolder,
+    rows: Rows,
+    site: Site = None,
+    model: OtherModel = None,
     overrides: Overrides = None,
 ) -> None:
     """Write CSV to standard output: for each row of INPUT, the model's prediction."""
@@ -139,6 +143,22 @@ def predict(
             folder, rows, site=site, model=model, overrides=overrides or ()
         )
         terminal.write_data(spreadsheet.to_csv(table))
+
+
+@app.command()
+def export(
+    folder: ModelFolder,
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The .onnx file to write.")],
+    site: Site = None,
+    model: OtherModel = None,
+) -> None:
+    """Write a model as ONNX, with its encoding and scaling inside, and a model card."""
+    from sealfed.tools.export import runner
+
+    terminal.show_log()
+    with _plain_errors():
+        card = runner.export(folder, out, site=site, model=model)
+    terminal.echo(f"The model is {out}. {card} describes its inputs and limits.")
 
 
 @app.command()

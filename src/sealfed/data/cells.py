@@ -48,9 +48,7 @@ class Column:
 
     @classmethod
     def of(cls, table: pd.DataFrame, name: str, config: DataConfig) -> "Column":
-        lists = config.missing if isinstance(config.missing, dict) else {"*": config.missing}
-        applies = (lists[key] for key in lists if key == "*" or loosely(key) == loosely(name))
-        return cls(table[name], [spelling for spellings in applies for spelling in spellings])
+        return cls(table[name], missing_spellings(name, config))
 
     @property
     def spellings(self) -> list[Any]:
@@ -173,6 +171,13 @@ class Column:
     def _per_row(self, values: Any, empty: Any) -> NDArray[Any]:
         """Expand one value per distinct cell to one per row, with `empty` for missing cells."""
         return np.asarray(np.append(values, empty)[self._distinct[0]])
+
+
+def missing_spellings(name: str, config: DataConfig) -> list[Any]:
+    """What data.missing lists for this column."""
+    lists = config.missing if isinstance(config.missing, dict) else {"*": config.missing}
+    applies = (lists[key] for key in lists if key == "*" or loosely(key) == loosely(name))
+    return [spelling for spellings in applies for spelling in spellings]
 
 
 def keys(values: Collection[Any]) -> NDArray[Any]:

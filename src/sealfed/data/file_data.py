@@ -26,6 +26,7 @@ from sealfed.data.targets import Targets
 
 # The settings needed to read new rows the way the training rows were read.
 READING = {"columns", "rename", "label", "missing", "categories", "decimal", "encoding", "images"}
+READING |= {"labels"}
 UNSEEN_LABEL = "a label that no training row has"
 
 InputEncoder = TabularInputs | ImageInputs | TextInputs

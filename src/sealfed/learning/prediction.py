@@ -1,7 +1,9 @@
 """Predicting with a saved supervised model."""
 
 import math
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
@@ -32,6 +34,27 @@ def _load(saved: SavedModel) -> nn.Module:
             f"The weights in {place} cannot be loaded into the model. {error}"
         ) from None
     return network.eval()
+
+
+class Pipeline(nn.Module):
+    """The scaling, the network and its outputs' conversion as one module, for export."""
+
+    def __init__(self, saved: SavedModel) -> None:
+        super().__init__()
+        self.network, self._schema = _load(saved), saved.schema
+        # The exporter traces tensors, but the tails have to be read as plain numbers.
+        self._scale: dict[str, Any] = {
+            name: np.array(values) if name == "tails" else torch.tensor(values)
+            for name, values in (saved.card["scaling"] or {}).items()
+        }
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        batch = scaling.standardise(self._scale, inputs) if self._scale else inputs
+        outputs: torch.Tensor = self.network(batch.to(next(self.network.parameters()).dtype))
+        if self._schema.target:
+            moments = torch.tensor(self._schema.target, dtype=torch.float64)
+            return outputs.double().reshape(-1, 1) * moments[1] + moments[0]
+        return outputs.float().softmax(1)[:, : len(self._schema.labels or [])]
 
 
 def predict(saved: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from sealfed.learning.task import PreparedTask, SavedModel, Setup, Task, TaskInp
 
 if TYPE_CHECKING:
     import pandas as pd
+    from torch import nn
 
     from sealfed.config.settings import Config
     from sealfed.data.schema import Schema
@@ -40,6 +41,11 @@ class SupervisedTask(Task):
         from sealfed.learning import prediction
 
         return prediction.predict(model, config, table)
+
+    def exportable(self, model: SavedModel) -> nn.Module:
+        from sealfed.learning import prediction
+
+        return prediction.Pipeline(model).eval()
 
 
 def _build(builder: Builder | None, loss: Loss | None, config: Config, schema: Schema) -> Setup:

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from sealfed.base import seeds
+from sealfed.base.errors import ConfigError
 
 if TYPE_CHECKING:
     import pandas as pd
+    from torch import nn
 
     from sealfed.base.arrays import Tensors
     from sealfed.config.settings import Config
@@ -112,6 +114,7 @@ class Task(ABC):
     # The tools lie above this package, so a task names its parts of them by module.
     estimator = "sealfed.tools.plan.estimator"  # Defines ESTIMATOR, for `plan`.
     attacks: str | None = None  # Defines `findings`. Without it, `audit` gives only an inventory.
+    exporter: str | None = "sealfed.tools.export.onnx_file"  # Defines `write`, for `export`.
 
     def accepts(self, name: str) -> bool:
         """Whether this model.name is of this kind of task."""
@@ -152,6 +155,16 @@ class Task(ABC):
     @abstractmethod
     def predict(self, model: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:
         """A `prediction` for each row, and any columns that go with it."""
+
+    def exportable(self, model: SavedModel) -> nn.Module:
+        """A module from encoded, unscaled inputs to probabilities, or to one column of values.
+
+        The inputs are a float32 batch as `file_data.inputs_for` encodes it, with NaN for a gap.
+        """
+        raise ConfigError(
+            f'A "{model.card.get("model")}" model cannot be exported to ONNX. '
+            "Use it with sealfed predict."
+        )
 
 
 def seed_model(config: Config) -> None:

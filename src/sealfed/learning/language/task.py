@@ -35,6 +35,7 @@ class LanguageTask(Task):
     reads_text = is_large = scores_base = True
     estimator = "sealfed.tools.plan.outline"
     attacks = "sealfed.tools.audit.text_attacks"
+    exporter = None
 
     def accepts(self, name: str) -> bool:
         """A Hub id or a model's folder."""

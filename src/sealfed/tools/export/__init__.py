@@ -1,0 +1,1 @@
+"""Writes a saved model for use without sealfed, with a model card."""
