@@ -338,7 +338,8 @@ def test_a_resumed_server_goes_back_to_before_a_spoilt_round(fated):
     ended = federate(server=fated, resume=True)
     right = sealfed.run(Config.changed({"data": {"path": "data"}}, fated))
     assert [line["round"] for line in ended["north"].result().rounds] == [1, 2, 3]
-    assert ended["west"].result().summary["global"] == pytest.approx(right.summary["global"], 0.2)
+    loss = ended["west"].result().summary["global"]["loss"]
+    assert loss == pytest.approx(right.summary["global"]["loss"], 0.2)
 
 
 def test_sites_without_a_majority_keep_the_last_global_model_and_their_rows(fated):

@@ -26,7 +26,8 @@ Sums = dict[str, Any]
 Each has a "loss" and its "count".
 """
 
-Scores = dict[str, float | None]
+Scores = dict[str, Any]
+"""By name, a number or None. A name that ends in _ci has a 95% interval, as [low, high]."""
 
 
 Parameters = Mapping[str, nn.Parameter]
