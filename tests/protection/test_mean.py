@@ -13,7 +13,7 @@ import sealfed
 from sealfed import Layout, PrecisionError, UpdateError, add
 from sealfed.base import wire
 from sealfed.protection.ckks import seal
-from sealfed.protection.ckks.parallel_cipher import SpreadCipher
+from sealfed.protection.ckks.parallel_cipher import ParallelCipher
 from sealfed.protection.encoding import lanes
 
 SHAPES = {
@@ -275,7 +275,7 @@ def test_blocks_that_other_processes_encrypt_and_decrypt_give_the_same_mean(key,
     updates = [{"w": np.random.default_rng(n).normal(size=500_000)} for n in range(2)]
     layout, uploads = encrypt_all(key, updates, [1, 2])
     alone, used = key.decrypt(sealfed.add(uploads), layout)["w"], []
-    monkeypatch.setattr(SpreadCipher, "_workers", lambda self, blocks: used.append(blocks) or 2)
+    monkeypatch.setattr(ParallelCipher, "_workers", lambda self, blocks: used.append(blocks) or 2)
     _, uploads = encrypt_all(key, updates, [1, 2], layout)
     assert np.array_equal(key.decrypt(sealfed.add(uploads), layout)["w"], alone)
     assert used == [21] * 3

@@ -31,7 +31,7 @@ def bad_uploads(key, layout, uploads):
         "not a sealfed message": b"",
         "Expected an upload": add(uploads),
         "has 1 ciphertexts": repacked(uploads[2], lambda parts: parts[:1]),
-        "SEAL cannot read": repacked(uploads[2], lambda parts: [parts[0], parts[1][:-9]]),
+        "wrong size": repacked(uploads[2], lambda parts: [parts[0], parts[1][:-9]]),
     }
 
 

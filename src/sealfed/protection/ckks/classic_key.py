@@ -16,13 +16,15 @@ from sealfed.base import wire
 from sealfed.base.arrays import Floats
 from sealfed.base.errors import ConfigError, MessageError, UpdateError
 from sealfed.protection import sums
+from sealfed.protection.ckks import tenseal_format
+from sealfed.protection.ckks.seal_format import DEGREE
 
 SCHEME = "ckks-classic"
-DEGREE = 8192
 SLOTS = DEGREE // 2
 
 _LARGEST_PRIME_BITS = 60  # Three of these are still under the 218 bits of SEAL's 128-bit level.
 _ROOM_FOR_NOISE = 0.99
+_LARGEST_SHARE = 1.001  # A site that has all the examples can round to just over 1.
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class Parameters:
     inner: int
 
     def __post_init__(self) -> None:
-        if not self.inner < self.outer <= _LARGEST_PRIME_BITS:
+        if not 0 < self.inner < self.outer <= _LARGEST_PRIME_BITS:
             raise ConfigError(
-                f"ckks-classic needs inner < outer <= {_LARGEST_PRIME_BITS}, but inner is "
+                f"ckks-classic needs 0 < inner < outer <= {_LARGEST_PRIME_BITS}, but inner is "
                 f"{self.inner} and outer is {self.outer}. The paper recommends 26 and 28."
             )
         try:
@@ -89,8 +91,13 @@ class ClassicKey:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         message = wire.unpack(data, "classic-secret-key")
-        parameters = Parameters(message.field("outer", int), message.field("inner", int))
-        return cls(parameters, tenseal.context_from(bytes(message.parts[0]), n_threads=1))
+        try:
+            parameters = Parameters(message.field("outer", int), message.field("inner", int))
+            [saved] = message.parts
+        except ValueError as error:
+            raise MessageError("The key of ckks-classic is malformed.") from error
+        checked = tenseal_format.checked_key_pair(saved, parameters.primes, parameters.scale)
+        return cls(parameters, tenseal.context_from(checked, n_threads=1))
 
     def encrypt(
         self,
@@ -110,7 +117,10 @@ class ClassicKey:
 
     def decrypt(self, total: bytes) -> Floats:
         parts = wire.unpack(total, "total").parts
-        return np.concatenate([[], *(_load(self._context, part).decrypt() for part in parts)])
+        primes = self.parameters.primes
+        # A total has lost a prime to the server's product. An audit opens uploads too.
+        vectors = (_load(self._context, part, primes[:1], primes[:2]) for part in parts)
+        return np.concatenate([[], *(vector.decrypt() for vector in vectors)])
 
     def _encrypt(self, blocks: Iterable[Floats]) -> Iterator[bytes]:
         for block in blocks:
@@ -144,20 +154,31 @@ class ClassicSum(sums.Sum):
         self._parameters, self._context = primes, _keyless_context(primes)
         self._gain = 1.0 if keep_gain else self._parameters.gain
         self._sums: list[Any] = []
+        self._sizes: list[int] = []
 
     def _fold(self, upload: wire.Message) -> None:
-        factor = upload.field("share", float) / self._gain
-        terms = [_load(self._context, part) for part in upload.parts]
-        if self._sums and [term.size() for term in terms] != [old.size() for old in self._sums]:
+        share = upload.field("share", float)
+        if not 0 <= share <= _LARGEST_SHARE:
+            raise MessageError(f"The upload's share of the examples is {share}, not from 0 to 1.")
+        terms = [_load(self._context, part, self._parameters.primes[:2]) for part in upload.parts]
+        sizes, factor = [term.size() for term in terms], share / self._gain
+        if self.sites and sizes != self._sizes:
             raise MessageError("The upload has another number of values than the others.")
         # A factor that encodes to zero adds nothing, and TenSEAL would not rescale its product.
-        if factor * self._parameters.scale < 0.5:
-            return
-        for term in terms:
-            term.mul_(factor)
-        for term, old in zip(terms, self._sums, strict=False):
-            term.add_(old)
-        self._sums = terms
+        if factor * self._parameters.scale >= 0.5:
+            self._sums = self._plus(terms, factor)
+        self._sizes = sizes
+
+    def _plus(self, terms: list[Any], factor: float) -> list[Any]:
+        """The terms take the sums, which a failure then leaves as they were."""
+        try:
+            for term in terms:
+                term.mul_(factor)
+            for term, old in zip(terms, self._sums, strict=False):
+                term.add_(old)
+        except (RuntimeError, ValueError) as error:
+            raise MessageError(f"TenSEAL cannot add the upload: {error}.") from error
+        return terms
 
     def _parts(self) -> Iterable[bytes]:
         return (vector.serialize() for vector in self._sums)
@@ -179,8 +200,6 @@ def _keyless_context(parameters: Parameters) -> Any:
     return context
 
 
-def _load(context: Any, part: memoryview) -> Any:
-    try:
-        return tenseal.ckks_vector_from(context, bytes(part))
-    except (RuntimeError, ValueError) as error:
-        raise MessageError(f"TenSEAL cannot read a ciphertext: {error}.") from error
+def _load(context: Any, part: memoryview, *levels: list[int]) -> Any:
+    checked = tenseal_format.checked_vector(part, context.global_scale, *levels)
+    return tenseal.ckks_vector_from(context, checked)

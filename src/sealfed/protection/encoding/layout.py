@@ -14,6 +14,7 @@ import xxhash
 from sealfed.base import arrays, wire
 from sealfed.base.arrays import Floats, Spec, Update
 from sealfed.base.errors import MessageError, UpdateError
+from sealfed.protection.ckks import compact
 from sealfed.protection.encoding import codec, lanes
 
 MOST_DIGITS = 3
@@ -115,8 +116,8 @@ class Layout:
 
     @property
     def upload_bytes(self) -> int:
-        """The most that an upload takes. SEAL's compression can shave off a few bytes."""
-        return 256 + self.ciphertexts * 65_800
+        """The most that an upload takes."""
+        return 256 + self.ciphertexts * (8 + compact.FRESH_BYTES)
 
     @cached_property
     def pieces(self) -> list[codec.Piece]:
