@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sealfed.runtime.result import Result
     from sealfed.runtime.simulation.federation import run
     from sealfed.tools.audit.runner import audit
+    from sealfed.tools.evaluate import evaluate
     from sealfed.tools.export.runner import export
     from sealfed.tools.plan.forecast import plan
     from sealfed.tools.predict import predict
@@ -49,6 +50,7 @@ __all__ = [
     "UpdateError",
     "add",
     "audit",
+    "evaluate",
     "export",
     "join",
     "plan",
@@ -70,6 +72,7 @@ _MODULES = {
     "SecretKey": "protection.ckks.key",
     "add": "protection.ckks.adder",
     "audit": "tools.audit.runner",
+    "evaluate": "tools.evaluate",
     "export": "tools.export.runner",
     "join": "runtime.deploy.client",
     "provision": "runtime.deploy.provisioning",

@@ -146,6 +146,28 @@ def predict(
 
 
 @app.command()
+def evaluate(
+    folder: ModelFolder,
+    rows: Rows,
+    site: Site = None,
+    model: OtherModel = None,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Score a finished model on labelled rows, such as those of a new hospital."""
+    from sealfed.output import console, evaluation_text
+    from sealfed.tools import evaluate
+
+    terminal.show_log()
+    with _plain_errors():
+        found = evaluate.evaluate(folder, rows, site=site, model=model, overrides=overrides or ())
+        if as_json:
+            terminal.write_data(json.dumps(found, indent=2) + "\n")
+            return
+    terminal.console().print(console.listing(evaluation_text.lines(found)))
+
+
+@app.command()
 def export(
     folder: ModelFolder,
     out: Annotated[Path, typer.Option(metavar="PATH", help="The .onnx file to write.")],

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # Standard deviations. A model holds no minimum or maximum, since each is one person's value.
 FAR = 6
+_FAR_IN_A_LONG_TAIL = 15
 
 Scaling = Mapping[str, Sequence[float]] | None
 
@@ -35,7 +36,9 @@ def rows(table: pd.DataFrame, schema: Schema, scaling: Scaling, config: DataConf
             continue
         column, (mean, std) = Column.of(table, feature.name, config), known[feature.name]
         values = column.days if feature.kind == "date" else column.numbers
-        is_far = np.abs(values - mean) > FAR * std
+        # Incomes and counts, whose deviation is about their mean, have a long upper tail.
+        above = _FAR_IN_A_LONG_TAIL if mean / 3 < std < 4 * mean else FAR
+        is_far = (values < mean - FAR * std) | (values > mean + above * std)
         if 0 < mean < 1 and np.isclose(std**2, mean * (1 - mean), rtol=0.1):
             is_far &= (values != 0) & (values != 1)  # The rare value of a 0/1 column is in range.
         if is_far.any():

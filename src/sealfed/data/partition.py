@@ -66,7 +66,7 @@ def divide(
     by_content = config.split_by == "content" if config.split_by else study.privacy.on
     left_out = sum((table.left_out for table in tables), Counter[str]())
     site_column = None if config.split else config.site or tables[0].site_column
-    train, *test_tables = (_labelled(table.rows, config, label, left_out) for table in tables)
+    train, *test_tables = (labelled(table.rows, config, label, left_out) for table in tables)
     if own:
         train, *test_tables = (
             _own_rows(table, site_column, own, left_out) for table in (train, *test_tables)
@@ -118,7 +118,7 @@ def divide(
     )
 
 
-def _labelled(
+def labelled(
     table: pd.DataFrame, config: DataConfig, label: str | None, left_out: Counter[str]
 ) -> pd.DataFrame:
     if label is None:

@@ -156,6 +156,18 @@ class Task(ABC):
     def predict(self, model: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:
         """A `prediction` for each row, and any columns that go with it."""
 
+    def evaluate(
+        self, model: SavedModel, config: Config, table: pd.DataFrame, label: str
+    ) -> dict[str, Any]:
+        """The scores on rows that all have a label that the model knows.
+
+        By default they come from what `predict` gives for classes or for a quantity.
+        """
+        from sealfed.learning import evaluation
+
+        predicted = self.predict(model, config, table)
+        return evaluation.of_predictions(predicted, table[label], model.schema, config.data)
+
     def exportable(self, model: SavedModel) -> nn.Module:
         """A module from encoded, unscaled inputs to probabilities, or to one column of values.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from sealfed.data import out_of_range, predictions
+from sealfed.data import predictions
 from sealfed.data.schema import Schema
 from sealfed.learning.models import Builder
 from sealfed.tools.saved_model import open_model
@@ -69,8 +69,7 @@ def predict_as_spelt(
     schema, table = opened.saved.schema, opened.read(rows).rows
     found = opened.predict(table)
     if schema.kind == "table":
-        scaling = opened.saved.card.get("scaling")
-        found["out_of_range"] = out_of_range.rows(table, schema, scaling, opened.config.data)
+        found["out_of_range"] = opened.out_of_range(table)
     plain = [name for name in table if all(map(_is_plain, table[name].dropna().head(1)))]
     shown = table[plain].rename(columns=lambda name: f"input_{name}" if name in found else name)
     result = pd.concat([shown.reset_index(drop=True), found], axis=1)

@@ -14,6 +14,8 @@ from sealfed.base.errors import ConfigError, DataError
 from sealfed.base.wording import suggestion
 from sealfed.config import registry
 from sealfed.config.settings import Config
+from sealfed.data import out_of_range
+from sealfed.data.cells import RowMask
 from sealfed.data.readers import sources
 from sealfed.data.readers.sheets import ReadOptions
 from sealfed.data.readers.sources import LoadedTable
@@ -56,6 +58,14 @@ class OpenModel:
     def predict(self, table: pd.DataFrame) -> pd.DataFrame:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             return self.task.predict(self.saved, self.config, table)
+
+    def evaluate(self, table: pd.DataFrame, label: str) -> dict[str, Any]:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            return self.task.evaluate(self.saved, self.config, table, label)
+
+    def out_of_range(self, table: pd.DataFrame) -> RowMask:
+        scaling = self.saved.card.get("scaling")
+        return out_of_range.rows(table, self.saved.schema, scaling, self.config.data)
 
 
 def open_model(

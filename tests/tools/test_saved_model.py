@@ -1,4 +1,4 @@
-"""Exported models, scored by ONNX Runtime, and the mark on inputs that are out of range."""
+"""Using a finished model: export, evaluate, and the mark on inputs that are out of range."""
 
 import csv
 import io
@@ -12,6 +12,7 @@ import pytest
 import torch
 from helpers import config
 from PIL import Image
+from sklearn import metrics
 from typer.testing import CliRunner
 
 import sealfed
@@ -91,12 +92,16 @@ def test_a_classifier_scores_raw_values_as_predict_does(classifier, patients, tm
     assert {line.count("|") for line in card.splitlines() if line.startswith("|")} == {4}
 
 
-def test_a_regression_gives_values_in_the_labels_unit(patients, tmp_path):
+def test_a_regression_gives_values_and_scores_in_the_labels_unit(patients, tmp_path):
     run = trained(tmp_path, patients, "cost")
+    expected = sealfed.predict(run, patients)["prediction"]
     sealfed.export(run, tmp_path / "model.onnx")
     name, found = scored(tmp_path / "model.onnx", patients)
     assert name == "value"
-    np.testing.assert_allclose(found[:, 0], sealfed.predict(run, patients)["prediction"], 1e-5)
+    np.testing.assert_allclose(found[:, 0], expected, 1e-5)
+    scores = sealfed.evaluate(run, patients)
+    assert scores["rmse"] == pytest.approx(metrics.root_mean_squared_error(patients.cost, expected))
+    assert scores["r2"] == pytest.approx(metrics.r2_score(patients.cost, expected))
 
 
 def test_an_image_model_takes_pixels(tmp_path):
@@ -141,6 +146,36 @@ def test_predict_marks_only_what_is_far_from_the_training_rows(classifier, patie
     marks = sealfed.predict(classifier, rows)["out_of_range"]
     assert marks.tolist() == [False, True, False, False, True]
     assert 'row 2: "age" is 720' in caplog.text and 'row 5: "weight" is 176' in caplog.text
+
+
+def test_evaluate_gives_scikit_learns_scores_on_the_rows_with_a_known_label(
+    classifier, patients, tmp_path
+):
+    spelt = ["?", "transferred", *patients["outcome"][2:].str.upper()]
+    patients.assign(outcome=spelt).to_csv(tmp_path / "new.csv", index=False)
+    arguments = ["evaluate", str(classifier), str(tmp_path / "new.csv"), "--site", SITE]
+    found = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
+    known = sealfed.predict(classifier, patients[2:], site=SITE)
+    truth, risk = known["outcome"], known["probability_well"]
+    assert found["rows"] == 238
+    assert found["left_out"] == {"no label": 1, "a label that no training row has": 1}
+    assert found["auc"] == pytest.approx(metrics.roc_auc_score(truth, risk))
+    assert found["auc_ci"][0] < found["auc"] < found["auc_ci"][1]
+    assert found["brier"] == pytest.approx(metrics.brier_score_loss(truth == "well", risk))
+    assert found["confusion"] == metrics.confusion_matrix(truth, known["prediction"]).tolist()
+    assert f"{found['auc']:.3f} (95% CI" in CliRunner().invoke(app, arguments).stdout
+
+
+def test_evaluate_needs_labels_in_the_models_terms(classifier, patients):
+    coded = patients.drop(columns="outcome").assign(sick=(patients["outcome"] == "ill") * 1)
+    with pytest.raises(sealfed.DataError, match='no column "outcome"'):
+        sealfed.evaluate(classifier, coded)
+    with pytest.raises(sealfed.DataError, match=r"240 of 240 rows.*data\.labels"):
+        sealfed.evaluate(classifier, coded, overrides=["data.label=sick"])
+    mapped = ["data.label=sick", "data.labels={ill=1, well=0}"]
+    found = sealfed.evaluate(classifier, coded, overrides=mapped)
+    assert found["auc"] == sealfed.evaluate(classifier, patients)["auc"]
+    assert sealfed.evaluate(classifier, patients[patients["outcome"] == "ill"])["auc"] is None
 
 
 def test_the_written_table_reads_back():
