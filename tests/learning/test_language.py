@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pandas as pd
+import peft
 import pytest
 import tiny
 import torch
@@ -55,6 +56,7 @@ def gradients(study):
         ("bloom", {}),
         ("mistral", {"sliding_window": 8}),
         ("gemma2", {"head_dim": 8}),
+        ("mamba", {}),
     ],
 )
 def test_perplexity_is_that_of_the_responses_alone(tmp_path, kind, more):
@@ -176,8 +178,8 @@ def test_text_in_a_file_stays_as_it_was_written(llama, tmp_path, name, content, 
             {"prompt": "{bb}", "response": "b"},
             'no column "bb". Did you mean "b"',
         ),
-        ({"prompt": "a", "response": " "}, {}, "row 1: the response is empty"),
-        ({"prompt": None, "response": "a"}, {}, "row 1: the text is empty"),
+        ({"prompt": "a", "response": " "}, {}, "has no response, starting with .*row 1"),
+        ({"prompt": None, "response": "a"}, {}, "has no prompt, starting with .*row 1"),
         ({"messages": "hello"}, {}, "a list of messages"),
         ({"messages": [{"role": "user", "content": "a"}]}, {}, "has no answer"),
     ],
@@ -185,6 +187,30 @@ def test_text_in_a_file_stays_as_it_was_written(llama, tmp_path, name, content, 
 def test_rows_that_cannot_be_learnt_are_named(llama, row, data, message):
     with pytest.raises((ConfigError, DataError), match=message):
         study_of(llama, [row], data=data)
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4}
+EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "targets"),
+    [
+        ("mamba", {}, None),
+        ("mamba", {}, "all-linear"),
+        ("qwen2_moe", EXPERTS, "all-linear"),
+        ("qwen2_moe", EXPERTS, ["q_proj", "up_proj"]),
+    ],
+)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_every_adapted_layer_of_an_unusual_model_learns(tmp_path, kind, more, targets):
+    folder = tiny.save(tmp_path / "base", kind, **more)
+    settings = tiny.settings(folder, rounds=1, model_={"targets": targets}, eval={"answers": 1})
+    result = sealfed.run(settings, sites=tiny.colour_sites(), out=tmp_path / "run")
+    assert all(np.abs(change).max() > 1e-4 for change in tiny.dense(result.tensors()).values())
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    saved = peft.PeftModel.from_pretrained(base, tmp_path / "run/global")
+    torch.testing.assert_close(tiny.logits(saved), tiny.logits(result.model()))
 
 
 def test_models_that_cannot_be_tuned_are_named(llama, tmp_path):

@@ -120,6 +120,7 @@ class DataConfig(Section):
     prompt: str | None = None
     response: str | None = None
     messages: str | None = None
+    chat: bool | None = None
     text: Annotated[Names, Field(max_length=2)] | None = None
     site: str | None = None
     split: Literal["iid", "dirichlet"] | None = None

@@ -192,7 +192,8 @@ def _file(path: Path, options: ReadOptions, left_out: Counter[str]) -> pd.DataFr
 
 
 def _parquet(source: Path | io.BytesIO, options: ReadOptions) -> pd.DataFrame:
-    table = pd.read_parquet(source)
+    # In text, a whole number stays whole even where other rows have none.
+    table = pd.read_parquet(source, to_pandas_kwargs={"integer_object_nulls": options.as_text})
     # An index that pandas saved is no feature, but it may be the label or the site.
     named = [name for name in table.index.names if name in options.expected]
     return _numbered(table.reset_index(named))

@@ -1,5 +1,6 @@
 """Putting a PEFT adapter on a base model: a new one, or one that was saved."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ from sealfed.base.errors import ConfigError
 from sealfed.base.wording import suggestion
 from sealfed.learning.language.pretrained import loading
 
+log = logging.getLogger(__name__)
+
 WEIGHTS_FILE = "adapter_model.safetensors"
 
 _QUERY_AND_VALUE = ("q_proj", "v_proj", "q_lin", "v_lin", "query", "value")
+_FUSED_IN_MAMBA = ["out_proj", "dt_proj"]
 # These leave the base model's weights as they were.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _NOT_PLAIN = (
@@ -27,27 +31,30 @@ _NOT_PLAIN = (
 )
 
 
-def new(model: Any, head: list[str], targets: list[str] | None) -> Any:
+def new(model: Any, head: list[str], wanted: list[str] | None) -> Any:
     """A PEFT model with a new adapter. By default it targets PEFT's usual layers for the model."""
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and not _matches(name, head)
-    }
+    linear = _adaptable(model, head)
     endings = sorted({name.rpartition(".")[2] for name in linear})
     inside = set(model.base_model.modules())
     every = sorted({name.rpartition(".")[2] for name in linear if linear[name] in inside})
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(
         model.config.model_type, _QUERY_AND_VALUE
     )
-    targets = [name for t in targets or () for name in (every if t == "all-linear" else [t])]
+    targets = [name for t in wanted or () for name in (every if t == "all-linear" else [t])]
     targets = targets or [name for name in every if name in usual] or every
     for target in targets:
         if not any(_matches(name, [target]) for name in linear):
             raise ConfigError(
-                f'model.targets names "{target}", which is no linear layer of the model.'
-                f"{suggestion(target, endings)} It has {', '.join(endings)}."
+                f'model.targets names "{target}", which is no linear layer that LoRA can adapt.'
+                f"{suggestion(target, endings)} The model has {', '.join(endings)}."
             )
+    if any("expert" in name and each.ndim == 3 for name, each in model.named_parameters()):
+        # PEFT takes a short name such as "up_proj" for the fused experts too.
+        with_parents = {".".join(name.split(".")[-2:]) for name in linear}
+        longer = [name for name in with_parents if _matches(name, targets)]
+        targets = sorted({*longer, *(name for name in targets if "." in name)})
+        if wanted:
+            log.warning("The routed experts are no linear layers, and stay as they are.")
     config = peft.LoraConfig(
         task_type="SEQ_CLS" if head else "CAUSAL_LM",
         target_modules=targets,
@@ -83,6 +90,18 @@ def saved(model: Any, head: list[str], name: str) -> Any:
             )
         peft.set_peft_model_state_dict(adapted, stored)
     return adapted
+
+
+def _adaptable(model: Any, head: list[str]) -> dict[str, nn.Module]:
+    """The linear layers outside the head, less those whose weight a Mamba block reads directly."""
+    mixers = {name for name, module in model.named_modules() if hasattr(module, "A_log")}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+        and not _matches(name, head)
+        and not (_matches(name, _FUSED_IN_MAMBA) and name.rpartition(".")[0] in mixers)
+    }
 
 
 def _require_plain(config: Any, name: str) -> None:

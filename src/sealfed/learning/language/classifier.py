@@ -1,4 +1,4 @@
-"""Training, scoring and running a sequence classifier."""
+"""Training, scoring and running a sequence classifier, whose one output may be a quantity."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,7 +15,8 @@ from sealfed.learning.training import Scores, Sums
 class Classifier(LoraTrainer):
     def losses(self, examples: Passages, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         for part in self.micro_batches(examples, rows):
-            yield self.class_loss(*self._forward(examples, part)) / len(rows)
+            loss = _huber if self.schema.target else self.class_loss
+            yield loss(*self._forward(examples, part)) / len(rows)
 
     @torch.no_grad()
     def logits(self, examples: Passages, rows: torch.Tensor) -> torch.Tensor:
@@ -37,9 +38,20 @@ class Classifier(LoraTrainer):
 
     def _sums(self, examples: Passages, rows: torch.Tensor, final: bool) -> Sums:
         logits = self.logits(examples, rows)
-        labels = torch.tensor([row.targets[0] for row in examples.at(rows)], dtype=torch.int64)
+        targets = [row.targets.item() for row in examples.at(rows)]
+        if self.schema.target:
+            values = torch.tensor(targets)
+            sums = {"count": len(rows), "loss": float(_huber(logits, values))}
+            return sums | metrics.error_sums(logits, values[:, None], final)
+        labels = torch.tensor(targets, dtype=torch.int64)
         loss = float(nn.functional.cross_entropy(logits, labels, reduction="sum"))
         return {"count": len(rows), "loss": loss} | metrics.class_sums(logits, labels, final)
 
     def _scores(self, sums: Mapping[str, Any], loss: float | None) -> Scores:
+        if self.schema.target:
+            return metrics.error_scores(sums, self.schema.target[1])
         return metrics.class_scores(sums)
+
+
+def _huber(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return nn.functional.huber_loss(outputs[:, 0], targets.float(), reduction="sum")

@@ -11,7 +11,8 @@ import pandas as pd
 
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError, DataError
-from sealfed.config.settings import Config
+from sealfed.base.wording import at
+from sealfed.config.settings import Config, DataConfig
 from sealfed.data import partition, targets
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
@@ -27,26 +28,30 @@ from sealfed.learning.language.tokens import Encoder
 
 log = logging.getLogger(__name__)
 
+_FORM_KEYS = (*forms.KEYS, "chat")
+
 
 class Corpus:
     def __init__(self, config: Config, given: Mapping[str, Any] | None, own: str | None) -> None:
         self._config, data = config, config.data
-        if data.task == "regression":
-            raise ConfigError(
-                "A language model can be tuned to write or to classify, not to regress."
-            )
+        site_column = None
         if given is None:
             tables = partition.read(data, forms.expected(data), as_text=True)
-            self.form = forms.resolved(data, tables[0].rows.columns)
-            sources.require(tables[0].rows, forms.needed(self.form))
+            self.form, site_column = forms.resolved(data, tables[0].rows), tables[0].site_column
             self._pool = partition.divide(tables, config, self.form.label, own)
         else:
             self._pool = _from_python(given, forms.expected(data))
-            self.form = forms.resolved(data, self._pool.table.columns)
-            sources.require(self._pool.table, forms.needed(self.form))
+            self.form = forms.resolved(data, self._pool.table)
+        if data.task == "regression" and not self.form.label:
+            raise ConfigError('data.task is "regression". Name the quantity in data.label.')
+        _leave_out_empty_rows(self._pool, self.form)
+        columns = self._pool.table.columns
+        self._used = [*forms.needed(self.form), *forms.optional(self.form, columns)]
+        roles = {*self._used, data.site, site_column, data.group, *(data.ignore or ())}
+        self._unused = [name for name in columns if name not in roles]
         self.names, self.left_out = list(self._pool.sites), self._pool.left_out
         self.terms: dict[str, Any] = {
-            "the form of the text": [key for key in forms.KEYS if getattr(self.form, key)]
+            "the form of the text": [key for key in _FORM_KEYS if getattr(self.form, key)]
         }
         self._targets = None
         if label := self.form.label:
@@ -67,7 +72,7 @@ class Corpus:
         return len(self._pool.sites[name][0])
 
     def digest(self, name: str) -> str:
-        return self._pool.digest(name, forms.needed(self.form))
+        return self._pool.digest(name, self._used)
 
     def disclosed(self) -> dict[str, list[str]]:
         if self._targets and self._targets.disclosed:
@@ -77,7 +82,9 @@ class Corpus:
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
         label: dict[str, Any] = {"classes": None}
         if self._targets:
-            label = yield from self._targets.classes_of(self._pool.site_rows(name), budget)
+            label = yield from self._targets.agree(
+                self._pool.site_rows(name), budget, tabular=False
+            )
         return Schema((), kind="language", **label), {}
 
     def described(self, schema: Schema) -> Schema:
@@ -90,20 +97,25 @@ class Corpus:
             },
             "eval": {"max_new_tokens": config.eval.max_new_tokens},
         }
-        reading = self.form.model_dump(include={*forms.KEYS, *READING}, exclude_defaults=True)
+        reading = self.form.model_dump(
+            include={*_FORM_KEYS, *READING, "ignore"}, exclude_defaults=True
+        )
         features = forms.needed(self.form, without=["response", "label"])
-        return replace(schema, features=features, language=settings, reading=reading)
+        keys = " or ".join(f"data.{key}" for key in forms.KEYS if getattr(self.form, key))
+        unused = dict.fromkeys(self._unused, f"not in {keys}")
+        return replace(schema, features=features, language=settings, reading=reading, unused=unused)
 
     def examples(self, schema: Schema) -> dict[str, SiteData]:
         table, sites = self._pool.table, {}
-        labels = (
-            self._targets.classes(schema.labels or []) if self._targets else np.zeros(len(table))
-        )
+        labels, is_known = np.zeros(len(table)), np.ones(len(table), bool)
         if self._targets:
             self._targets.check(schema, self._pool.sites)
-        self.left_out[UNSEEN_LABEL] = int(np.count_nonzero(labels < 0))
+            encoded, is_known = self._targets.encoded(schema)
+            labels = encoded.numpy().ravel()
+        self.left_out[UNSEEN_LABEL] = 0
         for name, parts in self._pool.sites.items():
-            known = (rows[labels[rows] >= 0] for rows in parts)
+            known = [rows[is_known[rows]] for rows in parts]
+            self.left_out[UNSEEN_LABEL] += sum(map(len, parts)) - sum(map(len, known))
             train, test = (self.encoder.passages(table.iloc[rows], labels[rows]) for rows in known)
             sites[name] = SiteData(train, test)
             if cut := sum(row.cut for part in (train, test) for row in part.rows):
@@ -112,6 +124,18 @@ class Corpus:
                     *(name, cut, len(train) + len(test)),
                 )
         return sites
+
+
+def _leave_out_empty_rows(pool: Partition, form: DataConfig) -> None:
+    for reason, is_empty in forms.empty_rows(form, pool.table).items():
+        pool.left_out[reason] += int(is_empty.sum())
+        for name, (train, test) in pool.sites.items():
+            if is_empty[train].all():
+                raise DataError(
+                    f'Site "{name}" has nothing to learn: every training row has {reason}, '
+                    f"starting with {at(pool.table.index[train[0]])}."
+                )
+            pool.sites[name] = train[~is_empty[train]], test[~is_empty[test]]
 
 
 def _from_python(given: Mapping[str, Any], expected: list[str]) -> Partition:

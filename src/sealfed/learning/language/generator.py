@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import nn
 
-from sealfed.learning.language import logits, passages
+from sealfed.config.settings import DataConfig
+from sealfed.learning.language import forms, logits, passages
+from sealfed.learning.language.chat_template import turn_ending
 from sealfed.learning.language.passages import IGNORE_INDEX, Passages
 from sealfed.learning.language.trainer import SCORING_ROWS, SCORING_TOKENS, LoraTrainer
 from sealfed.learning.training import Scores, Sums
@@ -30,6 +34,20 @@ class TextGenerator(LoraTrainer):
         with self.precision():
             return logits.at(self.network, tokens, wanted, self.base.pad)
 
+    @cached_property
+    def stops(self) -> tuple[list[int], str]:
+        """The tokens that end an answer, and the text that does if the template has no token."""
+        tokenizer = self.base.tokenizer
+        ends = [*np.ravel(self.network.generation_config.eos_token_id), tokenizer.eos_token_id]
+        ending = turn_ending(tokenizer)
+        tokens = tokenizer(ending, add_special_tokens=False).input_ids
+        if tokens and tokens[0] in tokenizer.added_tokens_decoder:
+            ends, ending = [*ends, tokens[0]], ""
+        is_chat = forms.is_chat(DataConfig(**self.schema.reading))
+        return sorted(
+            {int(token) for token in ends if token is not None}
+        ), ending if is_chat else ""
+
     @torch.no_grad()
     def generate(self, prompts: Sequence[Any]) -> list[str]:
         """Continue each prompt by greedy decoding."""
@@ -37,24 +55,25 @@ class TextGenerator(LoraTrainer):
         tokenizer, context = self.base.tokenizer, self.base.context
         new = min(self._eval.max_new_tokens, context // 2)
         rows = [np.array(passages.shortened(prompt, context - new), np.int32) for prompt in prompts]
-        ends = np.append(self.network.generation_config.eos_token_id, tokenizer.eos_token_id)
-        stops = sorted({int(token) for token in ends if token is not None})
+        stops, ending = self.stops
+        # Whatever a call leaves unset is taken from here, such as beams or a repetition penalty.
+        self.network.generation_config = transformers.GenerationConfig(
+            max_new_tokens=new,
+            eos_token_id=stops or None,
+            pad_token_id=self.base.pad,
+            stop_strings=ending or None,
+        )
         texts = [""] * len(rows)
         size = self._config.micro_batch_size or SCORING_ROWS
         for group in passages.groups(list(map(len, rows)), size, 2 * SCORING_TOKENS):
             tokens = passages.padded([rows[row] for row in group], "left").to(self.device)
             with self.precision():
-                written = self.network.generate(
-                    **passages.model_inputs(tokens, self.base.pad),
-                    max_new_tokens=new,
-                    do_sample=False,
-                    use_cache=True,
-                    eos_token_id=stops or None,
-                    pad_token_id=self.base.pad,
-                )
+                inputs = passages.model_inputs(tokens, self.base.pad)
+                written = self.network.generate(**inputs, tokenizer=tokenizer)
             for row, answer in zip(group, written[:, tokens.shape[1] :].tolist(), strict=True):
                 end = next((at for at, token in enumerate(answer) if token in stops), None)
-                texts[row] = tokenizer.decode(answer[:end], skip_special_tokens=True).strip()
+                text = tokenizer.decode(answer[:end], skip_special_tokens=True)
+                texts[row] = (text.partition(ending)[0] if ending else text).strip()
         return texts
 
     def _sums(self, examples: Passages, rows: torch.Tensor, final: bool) -> Sums:

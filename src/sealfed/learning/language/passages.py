@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ Tokens = NDArray[np.int32]
 @dataclass(frozen=True, slots=True)
 class Passage:
     tokens: Tokens
-    targets: Tokens  # What should follow each token, or else a classifier's one label.
+    targets: NDArray[Any]  # What should follow each token, or else the one class or quantity.
     prompt: int = 0  # The tokens before the last response,
     answers: Sequence[str] = ()  # and the responses that are right.
     second: int = 0  # Where the second text of a pair starts.
@@ -43,8 +44,9 @@ class Passages(Examples):
 
 
 def padded(rows: Sequence[Tokens], side: str = "right") -> torch.Tensor:
-    tensors = [torch.from_numpy(row).long() for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(tensors, True, IGNORE_INDEX, side)
+    tensors = list(map(torch.from_numpy, rows))
+    batch = torch.nn.utils.rnn.pad_sequence(tensors, True, IGNORE_INDEX, side)
+    return batch if batch.is_floating_point() else batch.long()
 
 
 def model_inputs(tokens: torch.Tensor, pad: int) -> dict[str, torch.Tensor]:

@@ -20,7 +20,8 @@ def predict(config: Config, schema: Schema, table: pd.DataFrame) -> pd.DataFrame
     trainer = setup.load_trainer(config, base, schema)
     if isinstance(trainer, Classifier):
         passages = encoder.passages(table, np.zeros(len(table)))
-        return predictions.classes(
-            trainer.logits(passages, torch.arange(len(table))), schema.labels or []
-        )
+        outputs = trainer.logits(passages, torch.arange(len(table)))
+        if schema.target:
+            return predictions.quantities(outputs, *schema.target)
+        return predictions.classes(outputs, schema.labels or [])
     return pd.DataFrame({"prediction": trainer.generate(encoder.prompts(table))})

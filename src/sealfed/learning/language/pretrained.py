@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,15 +63,15 @@ class BaseModelInfo:
         known = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0
         return int(next(token for token in known if token is not None))
 
-    def load(self, labels: Sequence[Any] | None) -> tuple[Any, list[str]]:
-        """The causal model, or with `labels` a classifier, and the modules that make its head."""
+    def load(self, outputs: int | None) -> tuple[Any, list[str]]:
+        """The causal model, or a classifier with `outputs`, and the modules that make its head."""
         kind, options = transformers.AutoModelForCausalLM, {}
-        if labels:
+        if outputs:
             kind = transformers.AutoModelForSequenceClassification
-            options = {"num_labels": len(labels), "ignore_mismatched_sizes": True}
+            options = {"num_labels": outputs, "ignore_mismatched_sizes": True}
         with loading("model.name", self.name):
             settings = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            if not labels and type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            if not outputs and type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 raise _not_causal(self.name)
             model, report = kind.from_pretrained(
                 self.name,
@@ -85,9 +85,9 @@ class BaseModelInfo:
         head = head_of(model)
         inner = sorted(name for name in fresh if name.split(".")[0] not in head)
         # A classifier's pooler may be new. Anything else that is would be frozen noise.
-        if missing := [name for name in inner if "pooler" not in name] if labels else fresh:
+        if missing := [name for name in inner if "pooler" not in name] if outputs else fresh:
             raise ConfigError(f'"{self.name}" has no weights for "{min(missing)}".')
-        if not labels:
+        if not outputs:
             _require_causal(model, self.name)
             return model, []
         model.config.get_text_config().pad_token_id = self.pad

@@ -86,7 +86,7 @@ def first_adapter(
 
 
 def load_trainer(config: Config, base: BaseModelInfo, schema: Schema) -> TextGenerator | Classifier:
-    network, head = base.load(schema.labels)
+    network, head = base.load(schema.classes)
     if not config.model.adapter:
         model = attach.new(network, head, config.model.targets)
     elif config.model.targets:
@@ -94,8 +94,8 @@ def load_trainer(config: Config, base: BaseModelInfo, schema: Schema) -> TextGen
     else:
         model = attach.saved(network, head, config.model.adapter)
     model.to(training.device(config.train.device))
-    adapter = Adapter(model, config.method, lambda: base.load(schema.labels)[0])
-    return (Classifier if schema.labels else TextGenerator)(adapter, base, config, schema)
+    adapter = Adapter(model, config.method, lambda: base.load(schema.classes)[0])
+    return (Classifier if schema.classes else TextGenerator)(adapter, base, config, schema)
 
 
 def by_site(

@@ -8,28 +8,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sealfed.base.errors import ConfigError, DataError, explain
+from sealfed.base.errors import DataError
 from sealfed.base.wording import at
 from sealfed.config.settings import DataConfig
 from sealfed.learning.language import forms
+from sealfed.learning.language.chat_template import ChatTemplate, turn_ending
+from sealfed.learning.language.chats import Chat
 from sealfed.learning.language.passages import IGNORE_INDEX, Passage, Passages, shortened
 
 _AT_ONCE = 1024
 
 
 class Encoder:
-    """Prompts and responses are tokenised apart, so that a model trains on what it is later fed."""
+    """A prompt has the same tokens in training as when the model is later asked with it."""
 
     def __init__(self, tokenizer: Any, form: DataConfig, max_length: int) -> None:
         self._tokenizer, self._form, self._limit = tokenizer, form, max_length
-        if form.messages and not tokenizer.chat_template:
-            raise ConfigError(
-                f"data.messages needs a chat template, and {tokenizer.name_or_path} has none. "
-                "Use a chat model, or data.prompt and data.response."
-            )
+        self._template = ChatTemplate(tokenizer) if forms.is_chat(form) else None
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._start = [bos] if tokenizer("a").input_ids[0] == bos else []
         self._end = [] if eos is None else [eos]
+        # Under a template that marks no end of an answer, a model would never learn to stop.
+        self._turn_end = self._end if self._template and not turn_ending(tokenizer) else []
 
     def passages(self, table: pd.DataFrame, labels: Any) -> Passages:
         rows: list[Passage] = []
@@ -37,18 +37,18 @@ class Encoder:
             part = table.iloc[start : start + _AT_ONCE]
             if self._form.label:
                 rows += self._labelled(part, labels[start : start + _AT_ONCE])
-            elif self._form.messages:
-                rows += self._chats(part[self._form.messages])
+            elif self._template:
+                for chat in forms.as_chats(self._form, part):
+                    rows += self._chat(chat, self._template)
             else:
                 rows += self._answered(part) if self._form.response else self._plain(part)
         return Passages(rows)
 
     def prompts(self, table: pd.DataFrame) -> list[list[int]]:
         """The prompts to generate from. A chat's last answer, if it has one, is left out."""
-        if self._form.messages:
-            chats = zip(table.index, forms.chats(table[self._form.messages]), strict=True)
-            asked = ((at, c[:-1] if c[-1]["role"] == "assistant" else c) for at, c in chats)
-            prompts = self.encode([self._rendered(chat, place, True) for place, chat in asked])
+        if self._template:
+            chats = forms.as_chats(self._form, table, answered=False)
+            prompts = self.encode([_question(chat, self._template) for chat in chats])
             return [shortened(prompt, self._limit) for prompt in prompts]
         [texts] = forms.inputs(self._form, table)
         if self._form.response:
@@ -68,7 +68,7 @@ class Encoder:
         for tokens, types, label in zip(encoded.input_ids, segments, labels, strict=True):
             second = types.index(1) if 1 in types else len(tokens)
             full = len(tokens) == self._limit
-            yield Passage(_array(tokens), _array([label]), second=second, cut=full)
+            yield Passage(_array(tokens), np.array([label]), second=second, cut=full)
 
     def _plain(self, table: pd.DataFrame) -> Iterator[Passage]:
         """A long text becomes several passages, so that all of it is learnt."""
@@ -83,36 +83,37 @@ class Encoder:
         cues, gaps = zip(*map(_split_prompt, forms.inputs(self._form, table)[0]), strict=True)
         answers = forms.responses(self._form.response or "", table)
         firsts = [gap + texts[0].lstrip(gap) for gap, texts in zip(gaps, answers, strict=True)]
-        rows = zip(self.documents(cues), self.encode(firsts), answers, strict=True)
-        for prompt, response, right in rows:
-            yield self._passage(prompt, response + self._end, right)
+        for (prompt, response), right in zip(self._pairs(cues, firsts), answers, strict=True):
+            yield self._passage(self._start + prompt, response + self._end, right)
 
-    def _chats(self, column: pd.Series) -> Iterator[Passage]:
+    def _chat(self, chat: Chat, template: ChatTemplate) -> list[Passage]:
         """Each answer is learnt after the very text that the template would ask it with."""
-        for place, chat in zip(column.index, forms.chats(column), strict=True):
-            passages: list[Passage] = []
-            for end, turn in enumerate(chat[1:], 1):
-                if turn["role"] != "assistant":
-                    continue
-                asked = self._rendered(chat[:end], place, True)
-                whole = self._rendered(chat[: end + 1], place, False)
-                common = os.path.commonprefix([asked, whole])  # noqa: RUF071
-                prompt, response = self.encode([common, whole[len(common) :]])
-                new = self._passage(prompt, response, [str(turn.get("content", ""))])
-                if passages and _continues(new, passages[-1]):
-                    earlier = passages.pop().targets
-                    new = replace(new, targets=np.append(earlier, new.targets[len(earlier) :]))
-                passages.append(new)
-            if not passages:
-                raise DataError(f'{at(place)}: the chat has no answer with the role "assistant".')
-            yield from passages
+        template.check(chat)
+        passages: list[Passage] = []
+        for index in chat.answers:
+            whole = template.text(chat, index + 1)
+            asked = os.path.commonprefix([template.text(chat, index, asking=True), whole])  # noqa: RUF071
+            [(prompt, response)] = self._pairs([asked], [whole[len(asked) :]])
+            answer = chat.messages[index]
+            right = [] if "tool_calls" in answer else [answer["content"]]
+            new = self._passage(prompt, response + self._turn_end, right)
+            if passages and _continues(new, passages[-1]):
+                earlier = passages.pop().targets
+                new = replace(new, targets=np.append(earlier, new.targets[len(earlier) :]))
+            passages.append(new)
+        return passages
 
-    def _rendered(self, chat: forms.Chat, place: tuple[str, int], asking: bool) -> str:
-        try:
-            render = self._tokenizer.apply_chat_template
-            return str(render(chat, tokenize=False, add_generation_prompt=asking))
-        except Exception as error:
-            raise DataError(f"{at(place)}: the chat template fails. {explain(error)}") from None
+    def _pairs(
+        self, prompts: Sequence[str], responses: Sequence[str]
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """A response has the tokens that it has in the whole text, unless one spans the boundary.
+
+        On its own it may get others, since SentencePiece starts every text with a space.
+        """
+        wholes = self.encode([a + b for a, b in zip(prompts, responses, strict=True)])
+        for prompt, whole, response in zip(self.encode(prompts), wholes, responses, strict=True):
+            is_prefix = whole[: len(prompt)] == prompt
+            yield prompt, whole[len(prompt) :] if is_prefix else self.encode([response])[0]
 
     def _passage(self, prompt: list[int], response: list[int], right: list[str]) -> Passage:
         """Where the two do not fit, the response still gets half of the room if it needs it."""
@@ -121,6 +122,16 @@ class Encoder:
         prompt = shortened(prompt, self._limit - len(response))
         targets = _array([IGNORE_INDEX] * (len(prompt) - 1) + response)
         return Passage(_array(prompt + response[:-1]), targets, len(prompt), right, cut=cut)
+
+
+def _question(chat: Chat, template: ChatTemplate) -> str:
+    end = len(chat.messages)
+    if end and chat.messages[-1]["role"] == "assistant":
+        end -= 1
+    if not end:
+        raise DataError(f"{at(chat.place)}: the chat is empty. Fill it in, or remove the row.")
+    template.check(chat)
+    return template.text(chat, end, asking=True)
 
 
 def _split_prompt(prompt: str) -> tuple[str, str]:

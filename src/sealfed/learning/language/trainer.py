@@ -23,7 +23,7 @@ class LoraTrainer(Trainer):
     ) -> None:
         super().__init__(adapter, config.train, schema)
         self.adapter, self.base, self._eval = adapter, base, config.eval
-        self.network = adapter.network
+        self.network, self.schema = adapter.network, schema
         if config.train.gradient_checkpointing:
             self.network.activation_checkpointing_enable({"use_reentrant": False})
 

@@ -37,7 +37,7 @@ def attack(config: Config, transcript: Transcript, number: int, site: str) -> di
     names = sorted({seen.site for seen in transcript.messages})
     ranks = setup.by_site("rank", config.method.ranks or [setup.DEFAULT_RANK], names, None)
     # The first adapter follows from the seed, and in a classifier from the number of classes too.
-    for classes in range(2, _MOST_CLASSES + 1) if config.data.label else [0]:
+    for classes in [*range(2, _MOST_CLASSES + 1), 1] if config.data.label else [0]:
         seed_model(config)
         schema = Schema((), classes or None, labels=list(range(classes)) or None)
         trainer, own = setup.first_adapter(config, base, schema, ranks)

@@ -140,18 +140,15 @@ def _linear(trainer: LoraTrainer) -> list[tuple[int, int]]:
 
 
 class _ShapesOnly(BaseModelInfo):
-    def load(self, labels: Any) -> tuple[Any, list[str]]:
+    def load(self, outputs: int | None) -> tuple[Any, list[str]]:
         """Each frozen weight is one zero, seen through a stride of 0."""
         kind = transformers.AutoModelForCausalLM
         with pretrained.loading("model.name", self.name), torch.device("meta"):
             settings = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            if labels:
-                kind, settings.num_labels = (
-                    transformers.AutoModelForSequenceClassification,
-                    len(labels),
-                )
+            if outputs:
+                kind, settings.num_labels = transformers.AutoModelForSequenceClassification, outputs
             model = kind.from_config(settings, trust_remote_code=False)
-        head = pretrained.head_of(model) if labels else []
+        head = pretrained.head_of(model) if outputs else []
         zeros: dict[torch.Tensor, nn.Parameter] = {}
         for path, module in model.named_modules():
             for name, old in [*module.named_parameters(recurse=False)]:

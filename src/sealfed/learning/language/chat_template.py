@@ -1,0 +1,79 @@
+"""A model's chat template, and checks that it leaves out nothing of a chat."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from sealfed.base.errors import ConfigError, DataError, explain
+from sealfed.base.wording import at
+from sealfed.learning.language.chats import Chat
+
+_MARK = "Zq7"
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise ConfigError(
+                f"The data holds chats, and {tokenizer.name_or_path} has no chat template. "
+                "Use a chat model, or plain text in data.prompt and data.response."
+            )
+        self._tokenizer = tokenizer
+        self._shown: set[str] = set()
+
+    def text(self, chat: Chat, end: int | None = None, *, asking: bool = False) -> str:
+        """The messages before `end`. With `asking`, also what opens the assistant's next turn."""
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    chat.messages[:end], chat.tools, tokenize=False, add_generation_prompt=asking
+                )
+            )
+        except Exception as error:
+            raise DataError(
+                f"{at(chat.place)}: the chat template fails. {explain(error)}"
+            ) from None
+
+    def check(self, chat: Chat) -> None:
+        """A template passes over whatever it does not know, so each kind of thing is tried once."""
+        for thing, end, changed, remedy in _variations(chat, self._shown):
+            if self.text(changed, end) == self.text(chat, end):
+                raise DataError(
+                    f"{at(chat.place)}: the chat has {thing}, and the chat template of "
+                    f"{self._tokenizer.name_or_path} has none, so they would be lost. Use a "
+                    f"model whose template has them, or {remedy}."
+                )
+            self._shown.add(thing)
+
+
+def turn_ending(tokenizer: Any) -> str:
+    """What the template writes after an answer. It is empty if there is no such template."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
+    try:
+        text = ChatTemplate(tokenizer).text(Chat(("", 0), turns))
+    except (ConfigError, DataError):
+        return ""
+    return text.partition(_MARK)[2].strip()
+
+
+def _variations(chat: Chat, shown: set[str]) -> Iterator[tuple[str, int | None, Chat, str]]:
+    """For each kind of thing not yet `shown`: how far to render, a changed chat, and a remedy."""
+
+    def with_change(index: int, **change: Any) -> Chat:
+        messages = list(chat.messages)
+        messages[index] = messages[index] | change
+        return replace(chat, messages=messages)
+
+    for index, message in enumerate(chat.messages):
+        if "tool_calls" in message:
+            if "tool calls" not in shown:
+                call = message["tool_calls"][0]
+                renamed = call | {"function": call["function"] | {"name": _MARK}}
+                changed = with_change(index, tool_calls=[renamed])
+                yield "tool calls", index + 1, changed, "remove such chats"
+        elif (thing := f'messages of the role "{message["role"]}"') not in shown:
+            # A template may write the system's message only with the next one.
+            end = index + 1 + (message["role"] == "system")
+            yield thing, end, with_change(index, content=_MARK), "give them another role"
+    if chat.tools and "tools" not in shown:
+        yield "tools", None, replace(chat, tools=None), 'set data.ignore = ["tools"]'
