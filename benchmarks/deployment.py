@@ -168,8 +168,8 @@ def upload():
     with tempfile.TemporaryDirectory() as place, ThreadPoolExecutor() as threads:
         kits = provision(Path(place), 2, {})
         kit = Kit.open(kits["server"], "server")
-        post = Mailbox(kit.card.sites, sealfed.Config().deploy)
-        with fleet.serving(kit, post, kit.card.address):
+        post = Mailbox(kit.sites, sealfed.Config().deploy)
+        with fleet.serving(kit, post, kit.address):
             threads.submit(answer, Connection(Kit.open(kits["s0"], "site")))
             while not post.present():
                 time.sleep(0.05)

@@ -40,9 +40,7 @@ def write_resumable(folder):
     resumable_run(1, out=folder / "resumable")
     with tempfile.TemporaryDirectory() as place:
         kits = sealfed.provision({"rounds": 7}, ["a", "b"], "localhost:9443", place)
-        shutil.copytree(
-            kits["server"], folder / "kit", ignore=shutil.ignore_patterns("*.pem", "*.sfed")
-        )
+        shutil.copytree(kits["server"], folder / "kit", ignore=shutil.ignore_patterns("*.key"))
 
 
 def write_adapter(folder):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sealfed.protection.encoding.layout import Layout
     from sealfed.protection.requests import share
     from sealfed.runtime.deploy.client import join
+    from sealfed.runtime.deploy.identities import identity
     from sealfed.runtime.deploy.provisioning import provision
     from sealfed.runtime.deploy.server import serve
     from sealfed.runtime.result import Result
@@ -52,6 +53,7 @@ __all__ = [
     "audit",
     "evaluate",
     "export",
+    "identity",
     "join",
     "plan",
     "predict",
@@ -74,6 +76,7 @@ _MODULES = {
     "audit": "tools.audit.runner",
     "evaluate": "tools.evaluate",
     "export": "tools.export.runner",
+    "identity": "runtime.deploy.identities",
     "join": "runtime.deploy.client",
     "provision": "runtime.deploy.provisioning",
     "serve": "runtime.deploy.server",

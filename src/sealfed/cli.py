@@ -26,6 +26,9 @@ Overrides = Annotated[
 ConfigFile = Annotated[Path | None, typer.Argument(help="A TOML file of settings.")]
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="A folder that provision made.")]
 OtherConfig = Annotated[Path | None, typer.Option("--config", help="In place of the kit's config.")]
+PassphraseFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Its first line is the key's passphrase.")
+]
 Record = Annotated[
     bool, typer.Option("--record", help="Keep every message that the server sent or got.")
 ]
@@ -246,26 +249,59 @@ def audit(
 
 
 @app.command()
+def identity(
+    name: Annotated[str, typer.Argument(help="This site's name, or server.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the private key and the card.")],
+    ask: Annotated[
+        bool, typer.Option("--passphrase", help="Ask for a passphrase, and encrypt the key.")
+    ] = False,
+    passphrase_file: PassphraseFile = None,
+) -> None:
+    """Make a party's private key, and the public card to hand to the organiser."""
+    from sealfed.runtime.deploy import fingerprints, identities
+
+    with _plain_errors():
+        passphrase = _passphrase(passphrase_file)
+        if ask and passphrase is None:
+            passphrase = typer.prompt("Passphrase", hide_input=True, confirmation_prompt=True)
+        card = identities.identity(name, out, passphrase=passphrase)
+    terminal.echo(f"Keep {card.with_suffix('.key')} on this machine. Send {card} to the organiser.")
+    terminal.echo(f"The card's digest is {fingerprints.of_cards([identities.Card.read(card)])}")
+
+
+@app.command()
 def provision(
     config: Annotated[Path, typer.Argument(help="The study that the sites have agreed on.")],
-    sites: Annotated[str, typer.Option(metavar="A,B,C", help="The sites' names.")],
     address: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where sites reach the server.")
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="If it has kits, their keys are kept.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Kits that it holds are updated.")],
+    cards: Annotated[
+        str | None, typer.Option(metavar="FILE,FILE", help="Each site's card, and the server's.")
+    ] = None,
+    sites: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="For a trial: make the identities here.")
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Make a kit of keys and settings for each site, and one for the server."""
+    """Make a kit with the roster and the study for each site, and one for the server."""
     from sealfed.config.settings import Config
     from sealfed.runtime.deploy import provisioning
 
     with _plain_errors():
-        made = provisioning.provision(
-            Config.load(config, overrides or ()), sites.split(","), address, out
-        )
+        names, files = (None if each is None else each.split(",") for each in (sites, cards))
+        settings = Config.load(config, overrides or ())
+        made = provisioning.provision(settings, names, address, out, cards=files)
     for name, place in made.items():
         terminal.echo(f"{name}: {place}")
-    terminal.echo("\nEach site's kit holds the secret key. Never let one reach the server.")
+    terminal.echo(f"\nFingerprint: {provisioning.fingerprint(made['server'])}")
+    if cards:
+        terminal.echo("The kits hold no secret. Every party should see this same fingerprint.")
+    else:
+        terminal.echo(
+            "Each kit holds its party's private key, so whoever made them is trusted not to pose "
+            "as a site.\nFor a real study, have each party run sealfed identity, and use --cards."
+        )
 
 
 @app.command()
@@ -336,6 +372,12 @@ def key(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> Non
             raise ConfigError(f"{file} exists, and may be a key in use. Choose another.")
         write_atomically(file, SecretKey.generate().to_bytes(), private=True)
     terminal.echo(f"Give {file} to every node, and never to the server.")
+
+
+def _passphrase(file: Path | None) -> str | None:
+    if file is None:
+        return None
+    return file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
 
 
 @contextmanager

@@ -18,7 +18,6 @@ from sealfed import Config, Layout, MessageError, SecretKey, add, predict
 from sealfed.base import wire
 from sealfed.protection.ckks.classic_key import ClassicKey, ClassicSum
 from sealfed.protocol.state import State
-from sealfed.runtime.deploy.kits import Kit
 
 V1 = FIXTURES / "v1"
 
@@ -132,8 +131,3 @@ def test_a_stored_adapter_predicts_as_it_did(site, monkeypatch):
     expected = pd.read_csv(f"expected-{site or 'global'}.csv")
     found = predict("run", pd.DataFrame(TEXTS), site=site)
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-5)
-
-
-def test_a_stored_kit_opens():
-    kit = Kit.open(V1 / "kit", "server")
-    assert (list(kit.card.identities), kit.config(None).rounds) == (["a", "b"], 7)

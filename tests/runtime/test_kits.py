@@ -2,14 +2,11 @@
 
 import json
 import shutil
-import ssl
-import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,7 +19,7 @@ from sealfed import Config, ConfigError, FederationError
 from sealfed.base import wire
 from sealfed.cli import app
 from sealfed.output.run_folder import claimed
-from sealfed.runtime.deploy import certificates, client, fleet
+from sealfed.runtime.deploy import client, fleet
 from sealfed.runtime.deploy.connection import Connection
 from sealfed.runtime.deploy.kits import Kit
 from sealfed.runtime.deploy.mailbox import CHUNK, Mailbox
@@ -40,8 +37,8 @@ def kits(tmp_path, monkeypatch):
 @contextmanager
 def post_room(kit="kits/server"):
     opened = Kit.open(kit, "server")
-    post = Mailbox(opened.card.sites, Config().deploy)
-    with fleet.serving(opened, post, opened.card.address):
+    post = Mailbox(opened.sites, Config().deploy)
+    with fleet.serving(opened, post, opened.address):
         yield post
 
 
@@ -66,82 +63,6 @@ def federate(overrides=None, server=(), sites=SITES, **options):
             )
             for site in sites
         }
-
-
-def test_secrets_are_their_owners_alone_and_the_server_has_none(kits):
-    assert {stat.S_IMODE(file.stat().st_mode) for file in Path("kits").glob("*/*")} == {0o600}
-    assert {stat.S_IMODE(place.stat().st_mode) for place in kits.values()} == {0o700}
-    assert wire.unpack((kits["server"] / "classic.sfed").read_bytes()).kind == "classic-public-key"
-    with pytest.raises(ConfigError, match="a server must never have"):
-        sealfed.serve(kits["north"], "out")
-    with pytest.raises(ConfigError, match="the server's kit"):
-        sealfed.join(kits["server"], "data/north.csv", "out")
-    shutil.copy(kits["north"] / "secret.sfed", kits["server"])
-    with pytest.raises(ConfigError, match="a server must never have"):
-        sealfed.serve(kits["server"], "out")
-    assert not Path("out").exists()
-
-
-@pytest.mark.parametrize(
-    ("sites", "address", "settings", "message"),
-    [
-        (["a"], "h:1", {}, "min_sites is 2"),
-        (["a", "a"], "h:1", {}, "different names"),
-        (["a", "Server"], "h:1", {}, 'named "server"'),
-        (["a", "b"], "host", {}, "not HOST:PORT"),
-        (["a", "b"], "h:1", {"protection": {"as_published": True}}, "for simulation"),
-    ],
-)
-def test_what_cannot_be_provisioned(sites, address, settings, message):
-    with pytest.raises(ConfigError, match=message):
-        sealfed.provision(settings, sites, address, "other")
-    assert not Path("other").exists()
-
-
-def test_sites_are_added_and_removed_with_the_same_key(kits):
-    before = {file: file.read_bytes() for file in kits["north"].glob("*.[ps][ef]*")}
-    address = Kit.open(kits["server"], "server").card.address
-    sealfed.provision(QUICK, ["north", "south", "../east"], address, "kits")
-    assert before == {file: file.read_bytes() for file in before}
-    assert Path("kits/..%2Feast/secret.sfed").read_bytes() == before[kits["north"] / "secret.sfed"]
-    with post_room() as post:
-        with node("..%2Feast").connected(15):
-            assert list(post.present()) == ["../east"]
-        with (
-            pytest.raises(FederationError, match="may have been removed"),
-            node("west").connected(15),
-        ):
-            pass
-
-
-def test_another_federations_kit_and_an_unknown_identity_are_turned_away(kits):
-    sealfed.provision(QUICK, SITES, Kit.open(kits["server"], "server").card.address, "other")
-    (kits["west"] / "identity.pem").write_bytes(certificates.private_pem(certificates.new_key()))
-    with post_room() as post:
-        with pytest.raises(FederationError, match="not that of this kit's federation"):
-            sealfed.join("other/north", "data/north.csv", "out")
-        with pytest.raises(FederationError, match="does not accept this site's identity"):
-            sealfed.join(kits["west"], "data/west.csv", "out")
-        assert not post.present()
-
-
-def test_a_caller_without_a_sites_keys_gets_nothing(kits):
-    url = f"https://{Kit.open(kits['server'], 'server').card.address}/v1"
-    tls = ssl.create_default_context(cafile=kits["north"] / "ca.pem")
-    protobuf = {"content-type": "application/protobuf"}
-    with post_room():
-        with pytest.raises(httpx.TransportError):
-            httpx.post(f"{url}/fleet/pull-messages", verify=tls)
-        tls.load_cert_chain(kits["north"] / "tls.pem")
-        with httpx.Client(verify=tls, headers=protobuf) as client:
-            for route in ("activate-node", "pull-messages", "pull-object", "push-object"):
-                assert client.post(f"{url}/fleet/{route}").status_code == 401
-            for route in ("fleet/register-node", "fleet/get-fab", "control/start-run"):
-                assert client.post(f"{url}/{route}").status_code == 404
-            assert (
-                client.post(f"{url}/fleet/push-object", content=iter([b"endless"])).status_code
-                == 413
-            )
 
 
 def test_large_replies_arrive_whole_two_at_a_time_and_only_from_their_own_site(monkeypatch):
@@ -311,7 +232,7 @@ def fated(kits):
 
 def test_two_of_four_sites_wait_for_a_third_and_say_who_took_part(kits, fated, caplog):
     caplog.set_level("INFO", "sealfed")
-    sites, address = [*SITES, "east"], Kit.open(kits["server"], "server").card.address
+    sites, address = [*SITES, "east"], Kit.open(kits["server"], "server").address
     sealfed.provision(QUICK, sites, address, "kits")
     shutil.copy("data/south.csv", "data/east.csv")
     for site in ("west", "east"):

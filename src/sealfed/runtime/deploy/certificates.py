@@ -1,83 +1,51 @@
-"""A federation's TLS certificates. The authority's key is used once, and never stored."""
+"""TLS with no authority: each party signs its own certificate, and its peers trust that one."""
 
-import ipaddress
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+import secrets
+import ssl
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import NameOID
 
-_VALIDITY = timedelta(days=5 * 365)
-_PEM = serialization.Encoding.PEM
-
-Key = ec.EllipticCurvePrivateKey
-
-
-@dataclass(frozen=True)
-class Certificates:
-    """In PEM. The server's and the sites' include their private keys."""
-
-    authority: bytes
-    server: bytes
-    sites: bytes
+# A key is trusted for as long as it is on the roster, whatever the clocks say. The second date is
+# RFC 5280's for "no expiry".
+_VALIDITY = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+_NOT_AN_AUTHORITY = x509.BasicConstraints(ca=False, path_length=None)
 
 
-def new_key() -> Key:
-    return ec.generate_private_key(ec.SECP384R1())
+def self_signed(key: ec.EllipticCurvePrivateKey) -> str:
+    """In PEM. OpenSSL looks a trusted certificate up by its subject, so each has its own."""
+    subject = f"sealfed {secrets.token_hex(16)}"
+    name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, subject)])
+    builder = x509.CertificateBuilder(
+        name, name, key.public_key(), x509.random_serial_number(), *_VALIDITY
+    ).add_extension(_NOT_AN_AUTHORITY, critical=True)
+    return builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
 
 
-def private_pem(key: Key) -> bytes:
-    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-
-
-def public_pem(key: Key) -> bytes:
-    return key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-
-
-def issue(host: str) -> Certificates:
-    root, now = new_key(), datetime.now(UTC)
-
-    def signed(name: str, key: Key, *extensions: x509.ExtensionType) -> bytes:
-        names = [
-            x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"sealfed {n}")])
-            for n in ("CA", name)
-        ]
-        is_ca = key is root
-        builder = x509.CertificateBuilder(
-            names[0],
-            names[1],
-            key.public_key(),
-            x509.random_serial_number(),
-            now - timedelta(days=1),
-            now + _VALIDITY,
-        )
-        usage = x509.KeyUsage(not is_ca, False, False, False, False, is_ca, False, False, False)
-        for critical in (x509.BasicConstraints(is_ca, None), usage):
-            builder = builder.add_extension(critical, critical=True)
-        key_id = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
-        for extension in (
-            key_id,
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(root.public_key()),
-            *extensions,
-        ):
-            builder = builder.add_extension(extension, critical=False)
-        return builder.sign(root, hashes.SHA384()).public_bytes(_PEM)
-
-    server, sites = new_key(), new_key()
-    server_auth = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-    client_auth = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
-    address = x509.SubjectAlternativeName([_address(host)])
-    return Certificates(
-        signed("CA", root),
-        signed("server", server, server_auth, address) + private_pem(server),
-        signed("site", sites, client_auth) + private_pem(sites),
-    )
-
-
-def _address(host: str) -> x509.GeneralName:
+def checked(pem: str) -> str:
+    """Raises ValueError unless this is one self-signed certificate that can vouch for no other."""
     try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host)
+        [certificate] = x509.load_pem_x509_certificates(pem.encode())
+        certificate.verify_directly_issued_by(certificate)
+        if [extension.value for extension in certificate.extensions] == [_NOT_AN_AUTHORITY]:
+            return certificate.public_bytes(serialization.Encoding.PEM).decode()
+    except Exception as error:
+        raise ValueError("the certificate is damaged") from error
+    raise ValueError("the certificate was not made by sealfed")
+
+
+def pinned(
+    trusted: Iterable[str], key_file: Path, password: bytes, *, server: bool
+) -> ssl.SSLContext:
+    """A context that accepts a peer only if it holds the key of a `trusted` certificate."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+    context.load_verify_locations(cadata="".join(trusted))
+    context.load_cert_chain(key_file, password=password)
+    return context

@@ -14,6 +14,7 @@ from sealfed.output.console import brief_scores
 from sealfed.output.run_folder import RunFolder, claimed
 from sealfed.output.run_log import RunLog
 from sealfed.protection.requests import drive
+from sealfed.protection.secret import SiteKeys
 from sealfed.protocol.coordinator import RoundOutcome, sample_size
 from sealfed.protocol.state import State
 from sealfed.runtime.deploy import agreement
@@ -67,10 +68,10 @@ class _Member:
         folder: RunFolder | None,
     ) -> None:
         opened = Kit.open(kit, "site")
-        self._card, self._node = opened.card, Connection(opened)
+        self._card, self._node = opened, Connection(opened)
         path = f"data.path={json.dumps(str(data), ensure_ascii=False)}"
         self._config = opened.config(config, [*overrides, path], folder)
-        keys = opened.site_keys()
+        keys = SiteKeys()
         self._draft = prepare(
             self._config, identity=SiteIdentity(self._card.name, self._card.sites)
         )

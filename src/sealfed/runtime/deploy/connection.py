@@ -1,48 +1,46 @@
 """A site's connection to the server: Flower's fleet client, in a loop that never fetches code."""
 
-import base64
 import logging
 import secrets
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import httpx
-from cryptography.hazmat.primitives import serialization
 
-from sealfed.base.errors import ConfigError, FederationError
-from sealfed.runtime.deploy import certificates, kits
+from sealfed.base.errors import FederationError
+from sealfed.runtime.deploy import fingerprints
 from sealfed.runtime.deploy import flwr_internals as flower
 from sealfed.runtime.deploy.kits import Kit
-from sealfed.runtime.deploy.mailbox import CHUNK, LARGEST_REPLY, SESSION_HEADER, RequestExpired
+from sealfed.runtime.deploy.mailbox import (
+    CHUNK,
+    LARGEST_REPLY,
+    ROSTER_HEADER,
+    SESSION_HEADER,
+    RequestExpired,
+)
 
 log = logging.getLogger(__name__)
 
-# Flower accepts timestamps from 300 s old to 5 s ahead. Backdating allows 150 s of skew either way.
-_BACKDATED = timedelta(seconds=150)
 _SMALL_REPLY = 2**18
+# Under TLS 1.3, a server that refuses a client's key just hangs up after the handshake.
+_HANG_UPS = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+_HANG_UPS_IN_A_REFUSAL = 5
 
 
 class Connection:
     def __init__(self, kit: Kit) -> None:
-        self._address, self._session = kit.card.address, secrets.token_hex(16)
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._tls.minimum_version = ssl.TLSVersion.TLSv1_3
-        try:
-            self._tls.load_verify_locations(kit.folder / kits.AUTHORITY)
-            self._tls.load_cert_chain(kit.folder / kits.TLS)
-            key = serialization.load_pem_private_key(kit.read(kits.IDENTITY), None)
-            if not isinstance(key, certificates.Key):
-                raise ValueError("the identity is not an elliptic-curve key")
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"The keys in {kit.folder} cannot be used: {error}") from None
-        self._key, self._public = key, certificates.public_pem(key)
+        self._address, self._name = kit.address, kit.name
         self._client = flower.FleetHttpClient(
-            f"https://{self._address}", interceptors=[self], verify=self._tls, timeout=60
+            f"https://{self._address}", verify=kit.tls(), timeout=60
+        )
+        self._client._client.headers.update(
+            {
+                SESSION_HEADER: secrets.token_hex(16),
+                ROSTER_HEADER: fingerprints.of_cards(kit.cards.values()),
+            }
         )
         # A server must not be able to send this site's requests elsewhere.
         self._client._client.follow_redirects = False
@@ -60,7 +58,9 @@ class Connection:
                     self._client.SendNodeHeartbeat(request)
 
         with self._client:
-            hello = flower.ActivateNodeRequest(public_key=self._public, heartbeat_interval=interval)
+            hello = flower.ActivateNodeRequest(
+                public_key=self._name.encode(), heartbeat_interval=interval
+            )
             self._node = flower.Node(node_id=self._call(self._client.ActivateNode, hello).node_id)
             heartbeats = threading.Thread(target=send_heartbeats, daemon=True)
             heartbeats.start()
@@ -95,20 +95,6 @@ class Connection:
                 while not self._call(self._client.PushObject, request, retry).stored:
                     pass
 
-    def intercept(self, context: Any, call_next: Any) -> Any:
-        """Signs each request as a SuperNode does."""
-        now = (datetime.now(UTC) - _BACKDATED).isoformat()
-        signature = flower.sign_message(self._key, now.encode())
-        context.request.headers.update(
-            {
-                flower.FLEET_HTTP_PUBLIC_KEY_HEADER: base64.b64encode(self._public).decode(),
-                flower.FLEET_HTTP_SIGNATURE_HEADER: base64.b64encode(signature).decode(),
-                flower.TIMESTAMP_HEADER: now,
-                SESSION_HEADER: self._session,
-            }
-        )
-        return call_next(context)
-
     def _download(self, token: str, size: int) -> bytes:
         message = bytearray()
         for start in range(0, size, CHUNK):
@@ -118,11 +104,13 @@ class Connection:
 
     def _call(self, method: Callable[[Any], Any], request: Any, retry: bool = True) -> Any:
         """With `retry`, repeat the call until the server can be reached."""
+        hang_ups = 0
         while True:
             try:
                 response = method(request)
             except httpx.HTTPError as error:
-                self._raise_if_permanent(error)
+                hang_ups = hang_ups + 1 if isinstance(error, _HANG_UPS) else 0
+                self._raise_if_permanent(error, hang_ups)
                 if not retry:
                     raise RequestExpired from None
                 if not self._server_is_down:
@@ -133,15 +121,20 @@ class Connection:
                 self._server_is_down = False
                 return response
 
-    def _raise_if_permanent(self, error: httpx.HTTPError) -> None:
+    def _raise_if_permanent(self, error: httpx.HTTPError, hang_ups: int) -> None:
         status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
         if status == 410:
             raise RequestExpired
-        if status == 401:
+        if status == 401 or hang_ups == _HANG_UPS_IN_A_REFUSAL:
             raise FederationError(
-                f"The server at {self._address} does not accept this site's identity. Its kit may "
-                "be older than this one, the site may have been removed, or this machine's clock "
-                "may be over two minutes out."
+                f"The server at {self._address} does not accept this site's identity. The site may "
+                "have been removed, or the server may still have a kit from before it was added. "
+                "Compare fingerprints with the server's operator."
+            )
+        if status == 412:
+            raise FederationError(
+                f"The server at {self._address} has another roster than this site's kit. When a "
+                "site is added or removed, every party needs its new kit from the organiser."
             )
         if status == 409:
             raise FederationError(
@@ -149,6 +142,7 @@ class Connection:
             )
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             raise FederationError(
-                f"The server at {self._address} is not that of this kit's federation, or its "
-                f"certificate has expired: {error}"
+                f"The server at {self._address} is not that of this kit's federation: it does not "
+                "hold the key on the roster. Check the kit, and that no proxy or firewall between "
+                "the two inspects TLS."
             )

@@ -4,12 +4,11 @@ A stock SuperLink lets anyone start a run, and sends code to its nodes. Here tho
 exist.
 """
 
-import base64
 import logging
 import socket
 import ssl
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -19,12 +18,19 @@ import uvicorn
 import xxhash
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from sealfed.base.errors import ConfigError
+from sealfed.runtime.deploy import fingerprints, kits
 from sealfed.runtime.deploy import flwr_internals as flower
-from sealfed.runtime.deploy import kits
 from sealfed.runtime.deploy.kits import Kit
-from sealfed.runtime.deploy.mailbox import CHUNK, SESSION_HEADER, Mailbox, RequestExpired
+from sealfed.runtime.deploy.mailbox import (
+    CHUNK,
+    ROSTER_HEADER,
+    SESSION_HEADER,
+    Mailbox,
+    RequestExpired,
+)
 
 # isort: split
 from flwr.app import Message, Metadata, RecordDict
@@ -44,14 +50,14 @@ _LARGEST_REQUEST = CHUNK + 4096
 
 @contextmanager
 def serving(kit: Kit, mailbox: Mailbox, address: str) -> Iterator[None]:
-    """A caller needs the federation's client certificate before it can send a byte of HTTP."""
+    """A caller needs a key on the roster before it can send a byte of HTTP."""
     host, port = kits.host_and_port(address)
+    tls = kit.tls()
     config = uvicorn.Config(
-        _app(mailbox, kit.card.identities),
-        ssl_certfile=kit.folder / kits.TLS,
-        ssl_ca_certs=str(kit.folder / kits.AUTHORITY),
-        ssl_cert_reqs=ssl.CERT_REQUIRED,
-        limit_concurrency=64 + 8 * len(kit.card.sites),
+        _app(mailbox, kit),
+        http=_Protocol,
+        ssl_context_factory=lambda *defaults: tls,
+        limit_concurrency=64 + 8 * len(kit.sites),
         timeout_keep_alive=600,
         timeout_graceful_shutdown=2,
         log_config=None,
@@ -60,10 +66,6 @@ def serving(kit: Kit, mailbox: Mailbox, address: str) -> Iterator[None]:
         proxy_headers=False,
         ws="none",
     )
-    try:
-        config.load()
-    except OSError as error:
-        raise ConfigError(f"The certificates in {kit.folder} cannot be used: {error}") from None
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -86,35 +88,45 @@ def serving(kit: Kit, mailbox: Mailbox, address: str) -> Iterator[None]:
         listener.close()
 
 
-def _app(mailbox: Mailbox, identities: Mapping[str, str]) -> ASGIApp:
-    link = _LinkState(mailbox, identities)
+class _Protocol(H11Protocol):
+    """Tells each request the certificate with which its connection was made."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+        self.app_state = {"certificate": certificate}
+
+
+def _app(mailbox: Mailbox, kit: Kit) -> ASGIApp:
+    link, roster = _LinkState(mailbox, kit.sites), fingerprints.of_cards(kit.cards.values())
+    callers = {ssl.PEM_cert_to_DER_cert(kit.cards[name].certificate): name for name in kit.sites}
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         # Each site's long poll holds a thread, and its heartbeat needs another.
-        anyio.to_thread.current_default_thread_limiter().total_tokens = 40 + 3 * len(identities)
+        anyio.to_thread.current_default_thread_limiter().total_tokens = 40 + 3 * len(callers)
         yield
 
-    async def record_heartbeat(request: Request) -> None:
-        """Runs once Flower has checked the signature."""
-        name = link.names.get(
-            base64.b64decode(request.headers[flower.FLEET_HTTP_PUBLIC_KEY_HEADER])
-        )
-        if name is None or not (session := request.headers.get(SESSION_HEADER)):
+    async def authenticate(request: Request) -> None:
+        """A request speaks only for the site whose key made the connection. It is a heartbeat."""
+        name, body = callers[request.state.certificate], request.state.protobuf_request
+        is_new = isinstance(body, flower.ActivateNodeRequest)
+        claimed = node_id(body.public_key) if is_new else body.node.node_id
+        if claimed != node_id(name.encode()) or SESSION_HEADER not in request.headers:
             raise HTTPException(401)
-        if not mailbox.heartbeat(name, session, request.url.path.endswith("/activate-node")):
+        if request.headers.get(ROSTER_HEADER) != roster:
+            raise HTTPException(412)
+        if not mailbox.heartbeat(name, request.headers[SESSION_HEADER], is_new):
             raise HTTPException(409)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.linkstate_factory = SimpleNamespace(state=lambda: link)
-    app.include_router(flower.fleet_router, dependencies=[Depends(record_heartbeat)])
-    # The last one added runs first. Before the translation, authentication would pass everything.
-    app.add_middleware(flower.NodeAuthMiddleware)
+    app.include_router(flower.fleet_router, dependencies=[Depends(authenticate)])
     app.add_middleware(flower.ProtobufTranslationMiddleware)
     app.middleware("http")(flower.http_error_translator)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        """Flower reads a whole body before it authenticates, however large."""
+        """Flower reads a whole body into memory, however large."""
         if scope["type"] == "http":
             length = dict(scope["headers"]).get(b"content-length", b"")
             if scope["method"] != "POST" or scope["path"] not in _ROUTES:
@@ -132,14 +144,13 @@ class _LinkState:
     A message's id is its token and length. An object is a chunk, named by where it starts.
     """
 
-    def __init__(self, mailbox: Mailbox, identities: Mapping[str, str]) -> None:
+    def __init__(self, mailbox: Mailbox, sites: Sequence[str]) -> None:
         self._mailbox, self.object_store = mailbox, self
-        self.names = {key.encode(): name for name, key in identities.items()}
-        self._ids = {key: node_id(key) for key in self.names}
-        self._sites = {self._ids[key]: name for key, name in self.names.items()}
+        self._sites = {node_id(name.encode()): name for name in sites}
 
-    def get_node_id_by_public_key(self, public_key: bytes) -> int | None:
-        return self._ids.get(public_key)
+    def get_node_id_by_public_key(self, name: bytes) -> int:
+        """TLS has proved the key, so a site gives its name in that field."""
+        return node_id(name)
 
     def get_message_ins(self, node_id: int, limit: int) -> list[Message]:
         if (found := self._mailbox.poll(self._sites[node_id])) is None:
@@ -169,9 +180,9 @@ class _LinkState:
     activate_node = acknowledge_node_heartbeat = store_traffic = _no_op
 
 
-def node_id(public_key: bytes) -> int:
-    """From the key, so that a restart of the server changes no site's id."""
-    return xxhash.xxh3_64_intdigest(public_key)
+def node_id(name: bytes) -> int:
+    """From the name, so that a restart of the server changes no site's id."""
+    return xxhash.xxh3_64_intdigest(name)
 
 
 @contextmanager

@@ -4,28 +4,21 @@ import sealfed.flower  # noqa: F401  It switches Flower's telemetry off, so it c
 
 # isort: split
 from flwr.app.message.message import make_message
-from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, TIMESTAMP_HEADER, Status
+from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, Status
 from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import ObjectTree, PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
 from flwr.supercore.error import http_error_translator
-from flwr.supercore.primitives.asymmetric import sign_message
 from flwr.supercore.protobuf.translation import ProtobufTranslationMiddleware
-from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
 from flwr.superlink.routers.fleet.router import router as fleet_router
 from flwr.supernode.fleet_http_client import FleetHttpClient
 
 __all__ = [
-    "FLEET_HTTP_PUBLIC_KEY_HEADER",
-    "FLEET_HTTP_SIGNATURE_HEADER",
     "HEARTBEAT_MIN_INTERVAL",
-    "TIMESTAMP_HEADER",
     "ActivateNodeRequest",
     "FleetHttpClient",
     "Node",
-    "NodeAuthMiddleware",
     "ObjectTree",
     "ProtobufTranslationMiddleware",
     "PullMessagesRequest",
@@ -36,5 +29,4 @@ __all__ = [
     "fleet_router",
     "http_error_translator",
     "make_message",
-    "sign_message",
 ]

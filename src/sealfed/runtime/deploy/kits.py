@@ -1,97 +1,138 @@
-"""A kit is a folder with all that one party needs to take part. docs/formats.md lists its files."""
+"""A kit tells one party who takes part, where and in what. docs/formats.md lists its files."""
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import ssl
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-import pydantic
+from typing import Any, Literal
 
 from sealfed.base.errors import ConfigError
 from sealfed.config.settings import Config
 from sealfed.output.run_folder import RunFolder
-from sealfed.protection.secret import SiteKeys
+from sealfed.protocol.identity import Identity, Roster
+from sealfed.runtime.deploy import certificates, fingerprints, identities
+from sealfed.runtime.deploy.identities import SERVER, Card, PrivateKeys
 
-FORMAT = 1
+FORMAT, FORMAT_WITH_SHARED_KEY = 2, 1
 
-CARD, CONFIG, AUTHORITY, TLS = "kit.json", "config.toml", "ca.pem", "tls.pem"
-IDENTITY, SECRET, CLASSIC = "identity.pem", "secret.sfed", "classic.sfed"
+MANIFEST, CONFIG = "kit.json", "config.toml"
 
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:]+)\]|([A-Za-z0-9][\w.-]*)):(\d{1,5})", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Card:
-    role: Literal["site", "server"]
-    name: str
-    address: str
-    key: str  # The id of the sites' secret.
-    primes: tuple[int, int]  # Of the key for ckks-classic.
-    sites: list[str]
-    identities: dict[str, str] = field(default_factory=dict)  # For the server, by site.
-    format: int = FORMAT
-
-
-@dataclass(frozen=True)
 class Kit:
+    """A kit, opened with its party's private keys."""
+
     folder: Path
-    card: Card
+    address: str
+    cards: Mapping[str, Card]  # Every party's, the server's too.
+    study: str  # The digest of the sites' config and code, which the server's kit lacks.
+    keys: PrivateKeys
 
     @classmethod
-    def open(cls, folder: str | Path, role: str) -> "Kit":
+    def open(
+        cls,
+        folder: str | Path,
+        role: Literal["site", "server"],
+        identity: str | Path | None = None,
+        passphrase: str | None = None,
+    ) -> "Kit":
+        """With no `identity`, the private key is looked for in the kit, where a trial has it."""
         folder = Path(folder)
+        manifest = read_manifest(folder)
+        if manifest["format"] == FORMAT_WITH_SHARED_KEY:
+            raise ConfigError(
+                f"{folder} is a kit of an earlier sealfed, in which all sites shared one key. Have "
+                "the organiser repeat sealfed provision with the same --out, and replace this "
+                "folder with the new kit. A run that was stopped can then be resumed."
+            )
         try:
-            card = pydantic.TypeAdapter(Card).validate_python(
-                json.loads((folder / CARD).read_bytes())
-            )
-        except OSError as error:
-            raise ConfigError(
-                f"{folder} is not a kit: {CARD}: {error.strerror}. Name one of the folders that "
-                "sealfed provision made."
-            ) from None
-        except ValueError:
-            raise ConfigError(f"{folder / CARD} is damaged, or needs a later sealfed.") from None
-        if card.format != FORMAT:
-            raise ConfigError(f"{folder} is in format {card.format}, which needs a later sealfed.")
-        if role == "server" and (card.role == "site" or (folder / SECRET).exists()):
-            raise ConfigError(
-                f"{folder} holds a site's secret key, which a server must never have. Serve with "
-                "the kit named server. If this one has reached the server, change the key."
-            )
-        if card.role != role:
+            cards = {card.name: card for card in map(Card.from_dict, manifest["cards"])}
+            own, _ = cards[manifest["name"]], cards[SERVER]
+            host_and_port(address := manifest["address"])
+            study = str(manifest["study"])
+        except (KeyError, TypeError, ValueError):
+            raise _damaged(folder) from None
+        if role == "server" and own.name != SERVER:
+            raise ConfigError(f"{folder} is a site's kit. Serve with the kit named server.")
+        if role == "site" and own.name == SERVER:
             raise ConfigError(f"{folder} is the server's kit. Join with your site's own.")
-        return cls(folder, card)
+        keys = identities.load(Path(identity or folder), own.name, passphrase)
+        if keys.card != own:
+            raise ConfigError(
+                f'The roster in {folder} has a card for "{own.name}" that does not belong to '
+                f"{keys.file}. Either that is the wrong identity, or the kit was made with another "
+                "card, whose owner could pose as you. Ask the organiser for a kit with your card."
+            )
+        return cls(folder, address, cards, study, keys)
 
-    def read(self, name: str) -> bytes:
+    @property
+    def name(self) -> str:
+        return self.keys.card.name
+
+    @property
+    def identity(self) -> Identity:
+        return self.keys.identity
+
+    @property
+    def sites(self) -> list[str]:
+        return sorted(self.cards.keys() - {SERVER})
+
+    @property
+    def roster(self) -> Roster:
+        return Roster({name: self.cards[name].public for name in self.sites})
+
+    def fingerprint(self, config: str | Path | None = None) -> str:
+        """Of the roster and the study. A site goes by its own files, not the organiser's word."""
+        if config is None and self.name == SERVER:
+            return fingerprints.of_federation(self.cards.values(), self.study)
+        study = fingerprints.of_study(Path(config or self.folder / CONFIG))
+        return fingerprints.of_federation(self.cards.values(), study)
+
+    def tls(self) -> ssl.SSLContext:
+        """The server trusts the sites' keys and no others, and a site only the server's."""
+        is_server = self.name == SERVER
+        trusted = [self.cards[name].certificate for name in (self.sites if is_server else [SERVER])]
         try:
-            return (self.folder / name).read_bytes()
+            return certificates.pinned(
+                trusted, self.keys.file, self.keys.password, server=is_server
+            )
         except OSError as error:
-            raise ConfigError(f"Cannot read {self.folder / name}: {error.strerror}.") from None
-
-    def site_keys(self) -> SiteKeys:
-        from sealfed.protection.ckks.key import SecretKey  # The server loads no code for keys.
-
-        keys = SecretKey.from_bytes(self.read(SECRET)).keys
-        return SiteKeys(keys.secret, {**keys.keys, "ckks-classic": self.read(CLASSIC)})
+            raise ConfigError(f"The TLS key in {self.keys.file} cannot be used: {error}") from None
 
     def config(
         self, path: str | Path | None, overrides: Iterable[str] = (), run: RunFolder | None = None
     ) -> Config:
         config = Config.load(path or self.folder / CONFIG, overrides)
-        config = (run.continued(config) if run else config).resolved(len(self.card.sites))
-        require_deployable(config, len(self.card.sites))
-        protection = config.protection
-        if (
-            protection.name == "ckks-classic"
-            and (protection.outer, protection.inner) != self.card.primes
-        ):
-            raise ConfigError(
-                f"The kit's key for ckks-classic has the primes {self.card.primes}. "
-                "For others, provision new kits."
-            )
+        config = (run.continued(config) if run else config).resolved(len(self.sites))
+        require_deployable(config, len(self.sites))
         return config
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """A kit's kit.json, in a format that this release knows."""
+    try:
+        manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
+    except OSError as error:
+        raise ConfigError(
+            f"{folder} is not a kit: {MANIFEST}: {error.strerror}. Name one of the folders that "
+            "sealfed provision made."
+        ) from None
+    except (ValueError, TypeError, RecursionError):
+        raise _damaged(folder) from None
+    if manifest.get("format") not in (FORMAT, FORMAT_WITH_SHARED_KEY):
+        raise _damaged(folder)
+    return manifest
+
+
+def _damaged(folder: Path) -> ConfigError:
+    return ConfigError(
+        f"{folder / MANIFEST} is damaged, or needs a later sealfed. Ask the organiser for the kit "
+        "again, and for the release to install."
+    )
 
 
 def require_deployable(config: Config, sites: int) -> None:

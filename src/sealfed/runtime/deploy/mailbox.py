@@ -13,7 +13,7 @@ from sealfed.config.settings import DeployConfig
 
 CHUNK = 2**21
 LARGEST_REPLY = 2**34
-SESSION_HEADER = "x-sealfed-session"
+SESSION_HEADER, ROSTER_HEADER = "x-sealfed-session", "x-sealfed-roster"
 
 _POLL_SECONDS = 2.0  # How long a long poll waits.
 # Large replies are received two at a time, so memory does not grow with the sites.

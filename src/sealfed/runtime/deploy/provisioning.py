@@ -1,127 +1,168 @@
-"""The leader's work: a kit for each site, and one for the server."""
+"""The organiser's work: from the parties' cards and a config, a kit for each party."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from sealfed.base.errors import ConfigError
-from sealfed.base.files import write_atomically
+from sealfed.base.files import write_atomically, writing
 from sealfed.config import compatibility
 from sealfed.config.loading import DATA_PATHS
-from sealfed.config.registry import plugin_parts
 from sealfed.config.settings import Config
 from sealfed.output.run_folder import file_names
-from sealfed.protection.ckks.classic_key import ClassicKey, Parameters
-from sealfed.protection.ckks.key import SecretKey
 from sealfed.protection.encoding.lanes import MOST_SITES
-from sealfed.runtime.deploy import certificates, kits
-from sealfed.runtime.deploy.kits import Card, Kit
+from sealfed.runtime.deploy import fingerprints, identities, kits
+from sealfed.runtime.deploy.identities import SERVER, Card
 
 Files = dict[str, bytes]
 
-_SERVER = "server"
+_SHARED_KEY_FILES = ("secret.sfed", "classic.sfed", "identity.pem", "tls.pem", "ca.pem")
 
 
 def provision(
     config: Config | Mapping[str, Any] | str | Path,
-    sites: Sequence[str],
-    address: str,
-    out: str | Path,
+    sites: Sequence[str] | None = None,
+    address: str | None = None,
+    out: str | Path | None = None,
+    *,
+    cards: Sequence[str | Path] | None = None,
 ) -> dict[str, Path]:
-    """Returns each party's kit. If `out` has kits, their keys stay and the sites are changed."""
-    settings, folder = Config.of(config), Path(out)
-    names = _checked(sites)
-    kits.require_deployable(settings.resolved(len(names)), len(names))
-    host, _ = kits.host_and_port(address)
-    places = {name: folder / file for name, file in file_names([*names, _SERVER]).items()}
-    if places[_SERVER].exists():
-        card, for_server, for_sites = _existing(folder, address)
-    elif taken := [place for place in places.values() if place.exists()]:
-        raise ConfigError(f"{taken[0]} is in the way. Choose an empty folder.")
-    else:
-        card, for_server, for_sites = _new(settings, address, host)
-    for_sites |= _study(settings)
-    of_server = compatibility.for_server(settings).model_dump(exclude_defaults=True)
-    of_server |= settings.model_dump(include={"min_sites"}, exclude_unset=True)
-    for_server[kits.CONFIG] = tomli_w.dumps(of_server).encode()
+    """Make a kit for each site, and one for the server.
 
-    identities = {}
-    for name in names:
-        files = dict(for_sites)
-        if not (known := card.identities.get(name)) or not (places[name] / kits.IDENTITY).exists():
-            key = certificates.new_key()
-            known, files[kits.IDENTITY] = (
-                certificates.public_pem(key).decode(),
-                certificates.private_pem(key),
-            )
-        identities[name] = known
-        _write(
-            places[name], replace(card, role="site", name=name, sites=names, identities={}), files
-        )
-    _write(places[_SERVER], replace(card, sites=names, identities=identities), for_server)
+    Args:
+        config: The study: a config file's path, its settings as a dict, or a `Config`.
+        sites: For a trial, in place of `cards`: the sites' names. Each party's identity is then
+            made here and put in its kit, so whoever calls this could pose as any of them.
+        address: HOST:PORT, where the sites reach the server.
+        out: The folder for the kits. Kits that it holds are brought up to date.
+        cards: The files that `identity` made for each site and for the server. The kits then
+            hold no secret.
+
+    Returns:
+        Each party's kit, by its name.
+
+    Raises:
+        ConfigError: If the study cannot be deployed, or a name, a card or the address is wrong.
+    """
+    if (sites is None) == (cards is None):
+        raise ConfigError("Give either the parties' --cards or, for a trial, names with --sites.")
+    if address is None or out is None:
+        raise ConfigError("provision needs the server's address, and a folder as out.")
+    if isinstance(sites, str) or isinstance(cards, str | Path):
+        raise ConfigError("The sites or cards must be a list, and not one string.")
+    settings, folder = Config.of(config), Path(out)
+    given = [Card.read(Path(file)) for file in cards or ()]
+    names = _site_names(sites) if sites is not None else _names_on(given)
+    kits.require_deployable(settings.resolved(len(names)), len(names))
+    kits.host_and_port(address)
+    places = {name: folder / file for name, file in file_names([*names, SERVER]).items()}
+    for name, place in places.items():
+        _require_free(name, place, may_hold_a_key=not given)
+    for_sites, for_server = _study(settings), _server_settings(settings)
+
+    _remove_shared_keys(folder)
+    roster = given or [_trial_card(name, place) for name, place in places.items()]
+    for name, place in places.items():
+        _write(place, for_server if name == SERVER else for_sites)
+    manifest = {
+        "address": address,
+        "study": fingerprints.of_study(places[names[0]] / kits.CONFIG),
+        "cards": [card.to_dict() for card in sorted(roster, key=lambda card: card.name)],
+    }
+    for name, place in places.items():
+        text = json.dumps({"format": kits.FORMAT, "name": name} | manifest, indent=2)
+        _write(place, {kits.MANIFEST: text.encode()})
     return places
 
 
-def _checked(sites: Sequence[str]) -> list[str]:
-    names = sorted(name.strip() for name in sites)
-    if isinstance(sites, str) or not all(names) or len(set(names)) < len(names):
-        raise ConfigError("The sites must be a list of different names, none of them empty.")
-    if _SERVER in map(str.lower, names):
-        raise ConfigError('No site can be named "server", since that is the server\'s kit.')
+def fingerprint(kit: Path) -> str:
+    """What every party should see, for the organiser to read out."""
+    manifest = kits.read_manifest(kit)
+    return fingerprints.of_federation(map(Card.from_dict, manifest["cards"]), manifest["study"])
+
+
+def _site_names(sites: Sequence[str]) -> list[str]:
+    names = sorted(map(identities.checked_name, sites))
+    if repeated := [name for name, after in pairwise(names) if name == after]:
+        raise ConfigError(f'The sites must have different names, but two are "{repeated[0]}".')
+    if SERVER in names:
+        raise ConfigError('No site can be named "server", since that is the server\'s own name.')
     if len(names) > MOST_SITES:
         raise ConfigError(f"There are {len(names):,} sites, and the limit is {MOST_SITES:,}.")
     return names
 
 
-def _new(config: Config, address: str, host: str) -> tuple[Card, Files, Files]:
-    key, tls = SecretKey.generate(), certificates.issue(host)
-    pair = ClassicKey.generate(Parameters(config.protection.outer, config.protection.inner))
-    primes = config.protection.outer, config.protection.inner
-    card = Card("server", _SERVER, address, key.id, primes, [])
-    both = {kits.AUTHORITY: tls.authority}
-    for_sites = {kits.TLS: tls.sites, kits.SECRET: key.to_bytes(), kits.CLASSIC: pair.to_bytes()}
-    return card, both | {kits.TLS: tls.server}, both | for_sites
-
-
-def _existing(folder: Path, address: str) -> tuple[Card, Files, Files]:
-    card = Kit.open(folder / _SERVER, "server").card
-    if card.address != address:
+def _names_on(cards: Sequence[Card]) -> list[str]:
+    if (servers := sum(card.name == SERVER for card in cards)) != 1:
         raise ConfigError(
-            f"{folder} holds kits for {card.address}. For new kits, choose a new folder."
+            f"The server needs one card, and there are {servers}. Its operator makes it with: "
+            "sealfed identity server --out DIR"
         )
-    kept = [folder / name for name in file_names(card.sites).values() if (folder / name).exists()]
-    if not kept:
-        raise ConfigError(f"{folder} has no site's kit left to copy the key from.")
-    site = Kit.open(kept[0], "site")
-    if site.card.key != card.key:
-        raise ConfigError(f"{kept[0]} belongs to another federation than {folder / _SERVER}.")
-    return (
-        card,
-        {},
-        {n: site.read(n) for n in (kits.AUTHORITY, kits.TLS, kits.SECRET, kits.CLASSIC)},
-    )
+    names = _site_names([card.name for card in cards if card.name != SERVER])
+    owners: dict[str | bytes, str] = {}
+    for card in cards:
+        for key in (card.certificate, card.public.verification_key, card.public.encryption_key):
+            if (owner := owners.setdefault(key, card.name)) != card.name:
+                raise ConfigError(
+                    f'The cards of "{owner}" and "{card.name}" share a key. Each party must run '
+                    "sealfed identity for itself."
+                )
+    return names
+
+
+def _require_free(name: str, place: Path, may_hold_a_key: bool) -> None:
+    key = identities.key_file(place, name)
+    if key.exists() and not may_hold_a_key:
+        raise ConfigError(
+            f"{key} is a private key, and kits made from cards hold none. Choose another folder."
+        )
+    if place.exists() and not (place / kits.MANIFEST).exists():
+        raise ConfigError(f"{place} is in the way. Choose an empty folder.")
+
+
+def _remove_shared_keys(folder: Path) -> None:
+    """From every earlier release's kit in the folder, even that of a site which has left."""
+    for secret in [*folder.glob("*/tls.pem"), *folder.glob("*/secret.sfed")]:
+        if (secret.parent / kits.MANIFEST).exists():
+            for name in _SHARED_KEY_FILES:
+                with writing(secret.parent / name):
+                    (secret.parent / name).unlink(missing_ok=True)
+
+
+def _trial_card(name: str, place: Path) -> Card:
+    """A party keeps the identity that its kit already has."""
+    key = identities.key_file(place, name)
+    return Card.read(key.with_suffix(".card") if key.exists() else identities.identity(name, place))
 
 
 def _study(config: Config) -> Files:
-    """The config without the leader's own paths, and the Python files that it names."""
+    """The config without the organiser's own paths, and the Python files that it names."""
     settings, files = config.model_dump(exclude_unset=True, exclude_none=True), {}
     for section, key in (place.split(".") for place in DATA_PATHS):
         if "://" not in settings.get(section, {}).get(key, "://") or key == "path":
             settings.get(section, {}).pop(key, None)
-    for section in ("model", "method"):
-        if parts := plugin_parts(getattr(config, section).name or ""):
-            if not parts[0].is_file():
-                raise ConfigError(f"{section}.name names {parts[0]}, which does not exist.")
-            files[f"{section}.py"] = parts[0].read_bytes()
-            settings[section]["name"] = f"{section}.py:{parts[1]}"
+    for setting, file in fingerprints.code_files(settings).items():
+        if not file.is_file():
+            raise ConfigError(f"{setting} names {file}, which does not exist.")
+        section, key = setting.split(".")
+        copy = f"{section if key == 'name' else key}.py"
+        files[copy] = file.read_bytes()
+        settings[section][key] = f"{copy}:{settings[section][key].rpartition(':')[2]}"
     return files | {kits.CONFIG: tomli_w.dumps(settings).encode()}
 
 
-def _write(place: Path, card: Card, files: Files) -> None:
-    place.mkdir(parents=True, exist_ok=True, mode=0o700)
-    for name, content in (files | {kits.CARD: json.dumps(asdict(card), indent=2).encode()}).items():
-        write_atomically(place / name, content, private=True)
+def _server_settings(config: Config) -> Files:
+    settings = compatibility.for_server(config).model_dump(exclude_defaults=True)
+    settings |= config.model_dump(include={"min_sites"}, exclude_unset=True)
+    return {kits.CONFIG: tomli_w.dumps(settings).encode()}
+
+
+def _write(place: Path, files: Files) -> None:
+    with writing(place):
+        place.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        write_atomically(place / name, content)

@@ -39,8 +39,8 @@ def serve(
     opened = Kit.open(kit, "server")
     with claimed(Path(out), overwrite, resume) as folder:
         server = _Server(opened, config, overrides, RunLog(folder, record))
-        with fleet.serving(opened, server.post, listen or opened.card.address):
-            log.info("Serving at %s.", opened.card.address)
+        with fleet.serving(opened, server.post, listen or opened.address):
+            log.info("Serving at %s.", opened.address)
             return server.run()
 
 
@@ -49,16 +49,16 @@ class _Server:
         self, kit: Kit, config: str | Path | None, overrides: Iterable[str], run_log: RunLog
     ) -> None:
         self._config = compatibility.for_server(kit.config(config, overrides, run_log.folder))
-        self._sites, self._run_log = kit.card.sites, run_log
+        self._sites, self._run_log = kit.sites, run_log
         self.post = Mailbox(self._sites, self._config.deploy)
         self._coordinator = Coordinator(
-            self._config, self._sites, kit.card.key, run_log.counted(self.post), run_log.timer
+            self._config, self._sites, kit.roster.digest, run_log.counted(self.post), run_log.timer
         )
         self._terms = compatibility.of_server(self._config)
         self._facts: dict[str, Any] = {
             "run": secrets.token_hex(8),
             "server": self._terms,
-            "key": kit.card.key,
+            "key": kit.roster.digest,
         }
         self._round = -1  # The last whole one.
         self._resumed_at: int | None = None
