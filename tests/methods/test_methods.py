@@ -31,14 +31,16 @@ class Number(nn.Module):
         return sum(self.parameters()) * inputs[:, 0]
 
 
-def by_hand(method, protection="ckks", rounds=2, model=Number, lr=0.5, own=None, **settings):
+def by_hand(
+    method, protection="ckks", rounds=2, model=Number, lr=0.5, own=None, train=None, **settings
+):
     def rows(count, target):
         return torch.ones(count, 1), torch.full((count,), target)
 
     chosen = {
         "rounds": rounds,
         "method": {"name": method, **settings},
-        "train": {"lr": lr},
+        "train": {"lr": lr, **(train or {})},
         "protection": {"name": protection, **WIDE},
     }
     return sealfed.run(

@@ -51,6 +51,10 @@ def of_run(config: Config) -> Terms:
     }
     if config.privacy.epsilon:
         terms["the rounds that privacy.epsilon is spread over"] = config.rounds
+    if config.train.lr_schedule in ("cosine", "linear"):
+        terms["the rounds that train.lr_schedule is spread over"] = config.rounds
+    if config.model.warm_start:  # Its place may differ. The study's fingerprint has its digest.
+        terms["model.warm_start"] = "set"
     for key in ("model.name", "method.name"):
         if parts := plugin_parts(terms[key] or ""):
             code = parts[0].read_bytes().replace(b"\r\n", b"\n")

@@ -23,7 +23,7 @@ _KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
 _DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST}}}")
 
 DATA_PATHS = ("data.path", "data.test", "data.images", "eval.mmlu")
-_NAMES_OR_PATHS = ("model.name", "model.adapter", "method.name")
+_NAMES_OR_PATHS = ("model.name", "model.adapter", "model.warm_start", "method.name")
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _is_local(key: str, value: str, folder: Path) -> bool:
     if key in DATA_PATHS:
         return "://" not in value
-    if plugin_parts(value) or value.startswith((".", "~")):
+    if key == "model.warm_start" or plugin_parts(value) or value.startswith((".", "~")):
         return True
     # What is not a folder is taken for a Hub id.
     return value not in ("", *model_names(), *METHODS) and (folder / value).is_dir()

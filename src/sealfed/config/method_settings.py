@@ -4,7 +4,7 @@ So a sweep can vary method.name while one config holds the settings of every met
 """
 
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
 
@@ -32,6 +32,11 @@ class MethodSettings(Section):
 
     name: Annotated[str, pydantic.AfterValidator(_known_method)] = "ditto"
     options: dict[str, Any] = {}
+    server_optimizer: Literal["none", "momentum", "adam", "yogi"] = "none"
+    server_lr: pydantic.PositiveFloat | None = None
+    server_momentum: float = pydantic.Field(default=0.9, ge=0, lt=1)
+    server_beta2: float = pydantic.Field(default=0.99, ge=0, lt=1)
+    server_tau: pydantic.PositiveFloat = 0.001
 
     @property
     def traits(self) -> "Method":

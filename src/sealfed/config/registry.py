@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 # Each module defines METHOD.
 METHODS = {
     "local": "sealfed.methods.local",
+    "pooled": "sealfed.methods.pooled",
     "fedavg": "sealfed.methods.fedavg",
+    "fedprox": "sealfed.methods.fedprox",
+    "scaffold": "sealfed.methods.scaffold",
     "finetune": "sealfed.methods.finetune",
     "fedper": "sealfed.methods.fedper",
     "ditto": "sealfed.methods.ditto",

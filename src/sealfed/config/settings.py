@@ -152,6 +152,7 @@ class ModelConfig(Section):
     name: Annotated[_Path, pydantic.AfterValidator(_known_model)] | None = None
     targets: Names | None = None
     adapter: _Path | None = None
+    warm_start: _Path | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     max_length: int | None = Field(default=None, ge=8, le=2**20)
     vocabulary: int = Field(default=16_384, ge=2, le=2**22)
@@ -170,6 +171,10 @@ class TrainConfig(Section):
     weight_decay: NonNegativeFloat = 0.0
     class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
     warmup_steps: NonNegativeInt = 0
+    lr_schedule: Literal["constant", "cosine", "linear", "exponential"] = "constant"
+    lr_decay: float = Field(default=0.95, gt=0, le=1)
+    lr_decay_every: PositiveInt = 1
+    max_grad_norm: PositiveFloat | None = None
     gradient_checkpointing: bool = False
     device: str = "auto"
     workers: int | None = Field(default=None, ge=1, le=1024)
@@ -286,11 +291,18 @@ class Config(Section):
                 "These settings tune a language model, so model.name must be a Hub id or a "
                 'folder, as in "HuggingFaceTB/SmolLM2-135M".'
             )
+        if self.model.warm_start and self.task.trains == "adapter":
+            raise ValueError("To go on from a saved adapter, use model.adapter, not warm_start.")
         self.protection.check(sums_adapters=method.trains == "adapter")
         if self.privacy.on and method.clear_steps:
             raise ValueError(
                 f"{name} reads the data without noise to choose what to hide, so no ε would "
                 "hold. Use a method that encrypts everything, or remove [privacy]."
+            )
+        if self.privacy.on and method.pools:
+            raise ValueError(
+                f"{name} puts all sites' rows together, so no site's ε would hold. "
+                "Use another method, or remove [privacy]."
             )
         if self.privacy.on and method.adds_noise:
             raise ValueError(

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 import xxhash
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, TensorDataset, default_collate
 
 from sealfed.base import arrays
 from sealfed.base.arrays import Tensors
@@ -101,6 +101,21 @@ class TableSubset(Examples):
 class SiteData:
     train: Examples
     test: Examples
+
+
+def pooled(parts: Sequence[Any]) -> Examples:
+    """Several sites' examples as one data set, which only a simulation can have."""
+    if all(isinstance(part, TableSubset) for part in parts):
+        rows = torch.cat([part.rows for part in parts])
+        return TableSubset(parts[0].inputs, parts[0].labels, rows)
+    if all(isinstance(part, InMemory) for part in parts):
+        return InMemory(torch.cat([p.inputs for p in parts]), torch.cat([p.labels for p in parts]))
+    return FromDataset(
+        ConcatDataset(
+            TensorDataset(part.inputs, part.labels) if isinstance(part, InMemory) else part.dataset
+            for part in parts
+        )
+    )
 
 
 def check_sites(sites: Collection[str], min_sites: int) -> None:

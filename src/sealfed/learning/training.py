@@ -1,7 +1,7 @@
 """Local training. One trainer, and so one live model, serves all simulated sites."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from sealfed.base.wording import listed, loosely
 from sealfed.config.settings import TrainConfig
 from sealfed.data.examples import Examples
 from sealfed.data.schema import Schema
-from sealfed.learning import optimizers
+from sealfed.learning import layers, optimizers, schedules
 from sealfed.learning.weights import Weights
 
 Sums = dict[str, Any]
@@ -48,6 +48,7 @@ class TrainingOptions:
 
     epochs: int | None = None
     lr: float | None = None
+    lr_factor: float = 1.0  # The schedule's, for this round.
     proximal_center: Tensors | None = None
     proximal_mu: float = 0.0
     penalty: Callable[[Parameters], torch.Tensor] | None = None
@@ -98,30 +99,42 @@ class Trainer(ABC):
     def train(self, start: Tensors, examples: Examples, options: TrainingOptions) -> Tensors:
         """Train from `start`, with a new optimiser."""
         self.weights.load(start)
-        self.model.train()
+        self.weights.training_mode(options.frozen)
         config, center, size = self._config, options.proximal_center, len(examples)
         live = {
             name: p for name, p in self.weights.parameters.items() if name not in options.frozen
         }
-        lr = config.lr if options.lr is None else options.lr
         optimizer = optimizers.build(config, list(live.values()))
         proximal_pairs = [
             (parameter, center[name].to(parameter))
             for name, parameter in live.items()
             if center and options.proximal_mu and name in center
         ]
-        first = 1 + options.rounds_trained * self.steps(size)
-        gradients = options.gradients(self, examples, live, self.steps(size, options.epochs))
+        rates = self.learning_rates(size, options)
+        gradients = options.gradients(self, examples, live, len(rates))
+        # Only SGD on the loss alone can use sparse gradients, as of nn.Embedding(sparse=True).
+        additions = config.weight_decay, config.max_grad_norm, proximal_pairs, options.penalty
+        dense = config.optimizer != "sgd" or any(additions)
         with self.weights.restored(), gradients as steps:
-            for step, _ in enumerate(steps, first):
+            for lr, _ in zip(rates, steps, strict=False):  # A spent privacy budget ends it early.
+                if dense:
+                    _make_dense(live.values())
+                if config.max_grad_norm:
+                    nn.utils.clip_grad_norm_(live.values(), config.max_grad_norm)
                 if options.penalty:
                     options.penalty(live).backward()
                 for parameter, target in proximal_pairs:
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
                     parameter.grad.add_(parameter.detach() - target, alpha=options.proximal_mu)
-                optimizer(lr * min(1, step / (config.warmup_steps or 1)))
+                optimizer(lr)
             return self.weights.read(start)
+
+    def learning_rates(self, size: int, options: TrainingOptions) -> list[float]:
+        """The rate of each step in one training on `size` examples."""
+        lr = options.lr_factor * (self._config.lr if options.lr is None else options.lr)
+        taken, steps = options.rounds_trained * self.steps(size), self.steps(size, options.epochs)
+        return [lr * factor for factor in schedules.of_steps(self._config, taken, steps)]
 
     def steps(self, size: int, epochs: int | None = None) -> int:
         """The number of steps in one training on `size` examples. `epochs` overrides the config."""
@@ -146,7 +159,7 @@ class Trainer(ABC):
     def gradient(self, state: Tensors, examples: Examples, rows: int) -> Tensors:
         """The gradient of the loss at `state`, on one random batch of `rows` examples."""
         self.weights.load(state)
-        self.model.train()
+        self.weights.training_mode()
         with self.weights.restored():
             self.backward(examples, torch.randperm(len(examples))[:rows])
         return self.weights.gradients()
@@ -175,12 +188,24 @@ class Trainer(ABC):
         self.model.eval()
         float(sum(self.losses(examples, examples.trial_rows())))
 
+    def trace(self, examples: Examples) -> None:
+        """Find the order in which the model uses its parameters."""
+        with self.weights.restored(), layers.ParameterUse(self.weights.parameters.items()) as use:
+            self.check_examples(examples)
+        self.weights.order_of_use = use.order
+
     def _split(self, rows: torch.Tensor, size: int) -> list[torch.Tensor]:
         batches = list(rows.split(size))
         # Batch normalisation cannot train on a last batch of one.
         if self._normalises and len(batches[-1]) == 1:
             batches[-2:] = [torch.cat(batches[-2:])]
         return batches
+
+
+def _make_dense(parameters: Iterable[nn.Parameter]) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
 
 
 def _class_weights(config: TrainConfig, schema: Schema) -> list[float] | None:

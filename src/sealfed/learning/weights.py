@@ -1,7 +1,7 @@
 """A model's state as plain tensors, which is the form in which methods handle it."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import nn
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.files import write_atomically
+from sealfed.learning import layers
 
 
 class Snapshot:
@@ -65,19 +66,25 @@ class Weights:
 
     file = "model.safetensors"
     is_private = False
-    constants: Iterable[str] = ()  # The buffers, once `make_private` has frozen them.
+    constants: Sequence[str] = ()  # The buffers of frozen layers, and after `make_private` all.
+    frozen_layers: Sequence[nn.Module] = ()
+    order_of_use: Sequence[str] = ()  # Of the parameters in a forward pass, once it is traced.
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.aliases: dict[str, list[str]] = {}
         self.parameters: dict[str, nn.Parameter] = {}
+        self.frozen_layers, self.constants = layers.frozen(model), []
+        fixed = {id(each) for layer in self.frozen_layers for each in layer.buffers(recurse=False)}
         first_names: dict[int, str] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             if not isinstance(tensor, torch.Tensor) or tensor.is_complex():
                 raise ConfigError(f'The model\'s "{name}" is not a tensor of real numbers.')
             # A buffer that starts with infinities is a mask, not a statistic.
             is_parameter = isinstance(tensor, nn.Parameter)
-            if tensor.requires_grad if is_parameter else tensor.isfinite().all():
+            if id(tensor) in fixed:
+                self.constants.append(name)
+            elif tensor.requires_grad if is_parameter else tensor.isfinite().all():
                 first = first_names.setdefault(id(tensor), name)
                 self.aliases.setdefault(first, []).append(name)
                 if isinstance(tensor, nn.Parameter):
@@ -86,12 +93,22 @@ class Weights:
             raise ConfigError("The model has no parameters to train.")
         self.buffers = [name for name in self.aliases if name not in self.parameters]
 
+    def training_mode(self, frozen: Collection[str] = ()) -> None:
+        """As `model.train()`, except for frozen layers and those whose tensors are in `frozen`."""
+        self.model.train()
+        for layer in self.frozen_layers:
+            layer.training = False
+        owners = {name.rpartition(".")[0] for name in frozen}
+        for name, layer in self.model.named_modules() if owners else ():
+            if name in owners and layers.tracks_statistics(layer):
+                layer.training = False
+
     def make_private(self) -> None:
         """From now on only the optimiser changes the model, as differential privacy assumes.
 
         Buffers become constants, which are never sent, so no rounding or noise reaches them.
         """
-        self.is_private, self.constants, self.buffers = True, self.buffers, []
+        self.is_private, self.constants, self.buffers = True, [*self.constants, *self.buffers], []
         self.aliases = {name: self.aliases[name] for name in self.parameters}
 
     def snapshot(self) -> Snapshot:
@@ -124,8 +141,8 @@ class Weights:
 
     def gradients(self) -> Tensors:
         return {
-            name: torch.zeros(live.shape) if live.grad is None else live.grad.float().cpu()
-            for name, live in self.parameters.items()
+            name: torch.zeros(p.shape) if p.grad is None else p.grad.to_dense().float().cpu()
+            for name, p in self.parameters.items()
         }
 
     def export(self, state: Tensors) -> Tensors:

@@ -14,6 +14,7 @@ from sealfed.base import arrays, seeds
 from sealfed.base.arrays import Tensors
 from sealfed.base.timing import Timer
 from sealfed.config.method_settings import MethodSettings
+from sealfed.methods import server_optimizers
 from sealfed.protection.requests import ClearRequest, MeanRequest, SumRequest, share
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from sealfed.config.settings import Config
     from sealfed.data.examples import Examples
     from sealfed.learning.dp.account import Account
-    from sealfed.learning.training import Parameters, Trainer
+    from sealfed.learning.training import Parameters, Trainer, TrainingOptions
     from sealfed.learning.weights import Weights
     from sealfed.methods.outliers import UpdateSize
 
@@ -41,6 +42,8 @@ class SiteResources:
     trainer: Trainer
     account: Account  # Of the privacy budget that this site has spent.
     secret: Callable[[str], bytes]  # For a purpose, 32 bytes that all sites and no server know.
+    # For a method that `pools`: the latest model by its round. The process's sites share this dict.
+    pooled_model: dict[int, Tensors] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -122,7 +125,7 @@ class Learner:
         Args:
             start: The model's state to start from. It is not changed.
             epochs: Replaces train.epochs or train.steps.
-            lr: Replaces train.lr.
+            lr: Replaces train.lr. The schedule and the warm-up apply to it too.
             anchor: The centre of a proximal term, pull / 2 · ‖w - anchor‖², as in FedProx.
             pull: That term's weight, μ.
             penalty: Maps the live parameters to a term for the loss. It must not read the data.
@@ -134,17 +137,14 @@ class Learner:
         Raises:
             UpdateError: If training gave values that are not finite.
         """
-        from sealfed.learning.training import TrainingOptions
         from sealfed.methods.outliers import UpdateSize
 
-        options = TrainingOptions(
-            epochs=epochs,
-            lr=lr,
+        options = replace(
+            self._options(epochs, lr),
             proximal_center=anchor,
             proximal_mu=pull,
             penalty=penalty,
             frozen=frozen,
-            rounds_trained=self.rounds_trained,
         )
         if self.config.privacy.on:
             from sealfed.learning.dp import dpsgd  # Opacus is slow to import.
@@ -161,6 +161,19 @@ class Learner:
             self.update_size = UpdateSize.of(start, trained, weights.parameters, lr_sum)
         return trained
 
+    def lr_sum(self) -> float:
+        """The sum of the learning rates over the steps of `train`, in this round."""
+        return sum(self.trainer.learning_rates(self.examples, self._options()))
+
+    def _options(self, epochs: int | None = None, lr: float | None = None) -> TrainingOptions:
+        from sealfed.learning import schedules
+        from sealfed.learning.training import TrainingOptions
+
+        factor = schedules.of_round(self.config, self.round)
+        return TrainingOptions(
+            epochs=epochs, lr=lr, lr_factor=factor, rounds_trained=self.rounds_trained
+        )
+
     def average(self, trained: Tensors) -> Generator[MeanRequest, Any, Tensors]:
         """FedAvg's aggregation: `site.shared = yield from site.average(trained)`.
 
@@ -169,13 +182,23 @@ class Learner:
 
         Returns:
             `shared`, with those tensors replaced by the sites' mean, weighted by examples.
+            With method.server_optimizer, the parameters take its step towards that mean.
         """
+        return self.server_step((yield from self.mean(trained)))
+
+    def mean(self, trained: Tensors) -> Generator[MeanRequest, Any, Tensors]:
+        """The first half of `average`: the sites' mean of those tensors that `shared` also has."""
         values = {name: trained[name] for name in self.shared if name in trained}
         # Buffers travel whole: as changes, variances can come back negative.
         buffers = [name for name in self.buffers if name in values]
         origin = {name: self.shared[name] for name in values.keys() - buffers}
         mean: Tensors = yield share(values, self.examples, origin=origin, precise=buffers)
-        return self.shared | clamp_variances(mean)
+        return clamp_variances(mean)
+
+    def server_step(self, mean: Tensors) -> Tensors:
+        """The second half of `average`: the next `shared`, with the server optimiser's state."""
+        names = [name for name in self.trainer.weights.parameters if name in mean]
+        return server_optimizers.step(self.settings, self.round, self.shared, mean, names)
 
 
 def step_seed(config: Config, site: str, round: int, step: int) -> int:
@@ -190,7 +213,7 @@ def clamp_variances(mean: Tensors) -> Tensors:
 
 RoundFunction = Callable[[Learner], Round | None]
 
-# Checkpoints hold a digest of a method from Python. These fields do not change what it computes.
+# Checkpoints hold a digest of a method from Python. These fields are not part of that digest.
 _TRAIT = {"digested": False}
 
 
@@ -206,12 +229,14 @@ class Method:
         trainings: How often a round calls `train`, for spreading privacy.epsilon.
         last_epochs: `last_epochs(settings)` is how long `finish` trains, for the same purpose.
         adds_noise: Whether the method adds its own noise for privacy, in place of DP-SGD.
+        begin: Like `round`, and run once before the first. It may change only `shared`.
 
     The other fields count only for a method that is listed in `config.registry`.
 
     Attributes:
         settings: The keys that it adds to the [method] table.
         trains: Whether it needs a whole model or a LoRA adapter, or takes either.
+        pools: Whether a site's `data` is the rows of all sites, which needs a simulation.
         trains_first: Whether a round trains before its first request. An audit then knows from
             the seed which rows were used.
         clear_steps: By name, the server's side of each `ClearRequest` that it makes. A method
@@ -226,6 +251,8 @@ class Method:
     last_epochs: Callable[[Any], int] | None = None
     adds_noise: bool = False
     _: KW_ONLY
+    begin: RoundFunction | None = field(default=None, metadata=_TRAIT)
+    pools: bool = field(default=False, metadata=_TRAIT)
     settings: type[MethodSettings] = field(default=MethodSettings, metadata=_TRAIT)
     trains: Literal["model", "adapter", "either"] = field(default="model", metadata=_TRAIT)
     trains_first: bool = field(default=True, metadata=_TRAIT)

@@ -28,7 +28,7 @@ def train_with_head(site: Learner) -> Tensors:
 
 
 def head(settings: FedPerSettings, weights: "Weights") -> set[str]:
-    """The tensors under method.head: by default the module "head", or else the last layer."""
+    """The tensors under method.head: by default the module "head", or the last to run."""
     names = [alias for aliases in weights.aliases.values() for alias in aliases]
     chosen = set()
     for prefix in settings.head or [_default_head(weights)]:
@@ -54,11 +54,14 @@ def head(settings: FedPerSettings, weights: "Weights") -> set[str]:
 
 
 def _default_head(weights: "Weights") -> str:
-    parameters = weights.model.named_parameters(remove_duplicate=False)
-    names = [name for name, parameter in parameters if parameter.requires_grad]
-    if any(name.startswith("head.") for name in names):
+    # A scripted model cannot be traced, so its layers count in the order of their definition.
+    order = weights.order_of_use or list(weights.parameters)
+    in_head = [any(each.startswith("head.") for each in weights.aliases[name]) for name in order]
+    # Some models call their input layer "head".
+    if in_head[-1] or (any(in_head) and not in_head[0]):
         return "head"
-    return names[-1].rpartition(".")[0] or names[-1]
+    last = weights.aliases[order[-1]][-1]
+    return last.rpartition(".")[0] or last
 
 
 METHOD = Method(

@@ -47,6 +47,8 @@ class SiteProgram:
             size = local_data.size(self.name)
             budget = statistics_budget.budget(self.draft.config, self.spending, self.name, size)
             schema, scale = yield from local_data.agree(self.name, budget)
+            if self.draft.warm_start:
+                schema, scale = self.draft.warm_start.encoding(schema, scale)
             state = replace(state, schema=schema.to_json(), scaling=scale)
         # A site that joins late gets the schema and the shared tensors by relay.
         study = self.draft.settle(state.schema)
@@ -54,9 +56,9 @@ class SiteProgram:
         state = replace(
             state, shared=state.shared or start.shared, personal=state.personal or start.personal
         )
-        if stage == "open":
-            if study.config.task.scores_base:
-                yield from self._score(study, {"base": state.shared | state.personal}, state, True)
+        if stage == "open" and study.config.task.scores_base:
+            yield from self._score(study, {"base": state.shared | state.personal}, state, True)
+        if stage == "open" and not self.draft.method.begin:
             return state
 
         method, size = self.draft.method, len(data.train)
@@ -75,16 +77,19 @@ class SiteProgram:
             budget=study.budgets.get(self.name),
             timer=self.timer,
             resources=SiteResources(
-                data=scaling.applied(state.scaling, data.train),
+                data=scaling.applied(state.scaling, study.pooled or data.train),
                 trainer=study.trainer,
                 account=Account(self.spending, self.name, steps_planned),
                 secret=self.secret,
+                pooled_model=study.pooled_model,
             ),
         )
         sent = None
-        if steps := method.round if stage == "train" else method.finish:
+        if steps := {"open": method.begin, "train": method.round, "close": method.finish}[stage]:
             sent = yield from _run_method(steps, site, state.yardstick)
             state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
+        if stage == "open":
+            return state
         self.figures = site.figures
         kinds = models(state, study.trainer.weights)
         if stage == "close":

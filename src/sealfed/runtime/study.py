@@ -1,28 +1,33 @@
 """Everything that a run needs: its data as read, and then the model that the sites agree on."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from sealfed import methods
+from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError, DataError, explain
 from sealfed.config import compatibility
 from sealfed.config.settings import Config
 from sealfed.data import examples, scaling
 from sealfed.data.examples import Examples, SiteData
 from sealfed.data.schema import Schema
-from sealfed.learning import models
+from sealfed.learning import layers, models
 from sealfed.learning.supervised import Loss
 from sealfed.learning.task import LocalData, Setup, SiteIdentity, TaskInputs, seed_model
 from sealfed.learning.training import Trainer
+from sealfed.learning.warm_start import WarmStart
 from sealfed.methods.base import Method
 from sealfed.protocol.state import State
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +35,9 @@ class Study(Setup):
     sites: dict[str, SiteData]
     schema: Schema
     start: State
+    pooled: Examples | None = None  # All sites' training rows, for a method that `pools`.
+    pooled_model: dict[int, Tensors] = field(default_factory=dict)
+    warm_start: WarmStart | None = None
 
     def fingerprint(self) -> compatibility.Terms:
         """Digests that sites compare. Frozen tensors count by their first values, in bfloat16."""
@@ -47,7 +55,7 @@ class Study(Setup):
         return {
             "the model's shape": compatibility.digest(shapes),
             "the model's frozen weights": compatibility.digest(frozen),
-        }
+        } | ({"the model of model.warm_start": self.warm_start.digest} if self.warm_start else {})
 
     def account(self, left_out: Counter[str]) -> dict[str, Any]:
         """Which rows and columns were used, and which were left out."""
@@ -74,6 +82,7 @@ class StudyDraft:
     method: Method
     equip: Callable[[Schema], Setup]  # Builds the model and its trainer.
     from_python: list[str] = field(default_factory=list)  # What config.toml cannot describe.
+    warm_start: WarmStart | None = None
     study: Study | None = None
     _agreed: str = ""
 
@@ -88,12 +97,25 @@ class StudyDraft:
             data = self.local_data.examples(schema)
             seed_model(self.config)
             setup = self.equip(schema)
+            if self.warm_start:
+                self.warm_start.load(setup.trainer.model)
             if setup.config.privacy.on or self.method.adds_noise:
                 _make_private(setup.trainer)
             for name, site in data.items():
                 _check_site(setup.trainer, name, site, schema)
+            parts = [data[name].train for name in sorted(data)]
+            if self.method.private and setup.config.task.trains == "model":
+                setup.trainer.trace(_neutrally_scaled(parts[0], schema))
             start = _first_state(self.method, setup)
-            self.study = Study(**vars(setup), sites=data, schema=schema, start=start)
+            pooled = examples.pooled(parts) if self.method.pools else None
+            self.study = Study(
+                **vars(setup),
+                sites=data,
+                schema=schema,
+                start=start,
+                pooled=pooled,
+                warm_start=self.warm_start,
+            )
         return self.study
 
 
@@ -110,6 +132,10 @@ def prepare(
     chosen = methods.resolve(method or config.method.name)
     if method is not None:
         config = _checked_for(config, chosen)
+    if chosen.pools and identity:
+        raise ConfigError("This method trains on all sites' rows, so it is for simulation.")
+    if chosen.pools:
+        config = config.updated("train", workers=1)  # Each worker would repeat the training.
     # In a simulation only the data tells how many sites there are, so min_sites is fitted after.
     inputs = TaskInputs(model=model, sites=sites, loss=loss, identity=identity)
     prepared, local_data, build = config.task.prepare(
@@ -120,7 +146,16 @@ def prepare(
         min_sites = config.resolved(len(local_data.names)).min_sites
         prepared = prepared.model_copy(update={"min_sites": min_sites})
     from_python = [part for part, value in given.items() if value is not None]
-    return StudyDraft(prepared, local_data, chosen, partial(build, prepared), from_python)
+    equip = partial(build, prepared)
+    return StudyDraft(prepared, local_data, chosen, equip, from_python, _warm_start(config))
+
+
+def _warm_start(config: Config) -> WarmStart | None:
+    if not config.model.warm_start:
+        return None
+    if config.privacy.on:
+        log.warning("This run's ε does not cover what the model of model.warm_start has learnt.")
+    return WarmStart.read(Path(config.model.warm_start))
 
 
 def _checked_for(config: Config, method: Method) -> Config:
@@ -136,7 +171,7 @@ def _checked_for(config: Config, method: Method) -> Config:
 
 def _make_private(trainer: Trainer) -> None:
     for name, layer in trainer.model.named_modules():
-        if isinstance(layer, nn.modules.batchnorm._NormBase) and layer.track_running_stats:
+        if layers.tracks_statistics(layer) and layer not in trainer.weights.frozen_layers:
             raise _statistic_error(f"{name}.running_mean".lstrip("."))
     trainer.weights.make_private()
 
@@ -164,7 +199,7 @@ def _check_site(trainer: Trainer, name: str, site: SiteData, schema: Schema) -> 
     if not len(site.train):
         raise DataError(f'Site "{name}" has no training examples.')
     for part in filter(len, (site.train, site.test)):
-        scaled = scaling.applied(scaling.NEUTRAL if schema.scaled else {}, part)
+        scaled = _neutrally_scaled(part, schema)
         try:
             with trainer.weights.restored():
                 trainer.check_examples(scaled)
@@ -180,6 +215,10 @@ def _check_site(trainer: Trainer, name: str, site: SiteData, schema: Schema) -> 
             raise _statistic_error(changed[0])
 
 
+def _neutrally_scaled(part: Examples, schema: Schema) -> Examples:
+    return scaling.applied(scaling.NEUTRAL if schema.scaled else {}, part)
+
+
 @torch.no_grad()
 def _changed_constants(trainer: Trainer, examples: Examples) -> list[str]:
     """The frozen buffers that a forward pass changes. Private training would undo the change."""
@@ -187,7 +226,7 @@ def _changed_constants(trainer: Trainer, examples: Examples) -> list[str]:
     if not names:
         return []
     before = {name: tensor.clone() for name, tensor in model.state_dict().items() if name in names}
-    model.train()
+    trainer.weights.training_mode()
     list(trainer.losses(examples, examples.trial_rows()))
     after = model.state_dict()
     return [name for name in names if not torch.equal(before[name], after[name])]

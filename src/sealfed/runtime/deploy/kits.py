@@ -140,6 +140,10 @@ def require_deployable(config: Config, sites: int) -> None:
         raise ConfigError(
             "protection.as_published gives wrong means on purpose, so it is for simulation."
         )
+    if config.method.traits.pools:
+        raise ConfigError(
+            f"{config.method.name} trains on all sites' rows in one place, so it is for simulation."
+        )
     if sites < config.min_sites:
         raise ConfigError(f"There are {sites} site(s), and min_sites is {config.min_sites}.")
 

@@ -30,7 +30,7 @@ class Estimator:
         """Seconds for a training step, which is not applied, and for scoring a row."""
         model = study.start.shared | study.start.personal
         trainer.weights.load(model)
-        trainer.model.train()
+        trainer.weights.training_mode()
         seconds: list[float] = []
         for examples in islice([*data] * _TIMED_STEPS, _TIMED_STEPS):
             started = time.perf_counter()

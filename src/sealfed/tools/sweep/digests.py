@@ -35,9 +35,13 @@ class Digests:
         for name in (model.name, config.method.name):
             if parts := plugin_parts(name or ""):
                 found.append([self._of_file(parts[0])])
+        if start := model.warm_start:
+            places = Path(start), Path(start, "global")
+            files = [places[0], *(file for place in places for file in place.glob("model.*"))]
+            found.append([self._of_files(files)])
         for folder in config.task.model_folders(config):
-            if files := glob.glob(f"{glob.escape(folder)}/*"):  # noqa: PTH207
-                found.append([self._of_files(filter(Path.is_file, map(Path, files)))])
+            if names := glob.glob(f"{glob.escape(folder)}/*"):  # noqa: PTH207
+                found.append([self._of_files(filter(Path.is_file, map(Path, names)))])
         return found
 
     def _of_source(self, path: str, data: DataConfig) -> list[str]:
