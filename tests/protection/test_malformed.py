@@ -131,7 +131,7 @@ def test_the_compact_form_gives_seal_back_what_it_saved(tmp_path, seeded, size):
     saved = saved_by_seal(tmp_path, seeded)
     part = compact.from_seal(saved)
     assert len(part) == size
-    assert compact.to_seal(part)[16:] == zstandard.decompress(saved[16:])
+    assert compact.to_seal(part)[0][16:] == zstandard.decompress(saved[16:])
     np.testing.assert_allclose(decrypted(part), BLOCK, atol=1e-5)
 
 
@@ -260,19 +260,40 @@ def test_ciphertexts_that_seal_would_not_add_leave_no_trace(tmp_path):
     total = seal.Blocks()
     total.add(fresh())
     before = list(total.save())
-    (tmp_path / "sum").write_bytes(compact.to_seal(before[1]))
+    (tmp_path / "sum").write_bytes(compact.to_seal(before[1])[0])
     negated = sealapi.Ciphertext()
     negated.load(seal._context(1), str(tmp_path / "sum"))
     sealapi.Evaluator(seal._context(1)).negate_inplace(negated)
     negated.save(str(tmp_path / "sum"))
     for reason, part in {
         "transparent": (tmp_path / "sum").read_bytes(),
-        "not encrypted": before[1][:9] + bytes(122_880),
+        "not encrypted": struct.pack("<Bd", 2, SCALE) + bytes(122_880),
         "another scale": fresh(1, 2 * SCALE)[0],
     }.items():
         with pytest.raises(MessageError, match=reason):
             total.add([*fresh(1), part])
         assert list(total.save()) == before
+
+
+@pytest.mark.parametrize(
+    ("count", "sites", "size"),
+    [(1, 2, 61_577), (1, 40, 64_009), (1, 41, 122_889), (10, 4, 61_705), (11, 4, 122_889)],
+)
+def test_a_small_total_carries_seeds_in_place_of_its_second_half(count, sites, size):
+    total, blocks = seal.Blocks(), [BLOCK * (1 + index) for index in range(count)]
+    for _ in range(sites):
+        total.add(list(CIPHER.encrypt(blocks, SCALE)))
+    for part, block in zip(total.save(), blocks, strict=True):
+        assert len(part) == size == compact.total_bytes(count, sites)
+        np.testing.assert_allclose(decrypted(part), sites * block, atol=1e-4)
+
+
+def test_seeds_cannot_multiply_the_receivers_work():
+    [part] = fresh(1)
+    with pytest.raises(MessageError, match="wrong size"):
+        decrypted(part + 40 * part[-64:])
+    with pytest.raises(MessageError, match="not a site's own"):
+        CkksSum(None, None).of([sums.pack_upload("ckks", "key", "topic", [part + part[-64:]])])
 
 
 def test_fuzzed_classic_totals():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from sealfed.base import wire
 from sealfed.base.errors import MessageError
-from sealfed.protection.ckks import seal
+from sealfed.protection.ckks import compact, seal
 from sealfed.protection.encoding import lanes
 from sealfed.protection.sums import Sum
 
@@ -21,6 +21,8 @@ class CkksSum(Sum):
             raise MessageError("The upload holds no ciphertext.")
         if self.sites == lanes.MOST_SITES:
             raise MessageError(f"The sum is full: it takes {lanes.MOST_SITES:,} uploads.")
+        if not all(map(compact.is_fresh, upload.parts)):
+            raise MessageError("The upload holds a sum of ciphertexts, and not a site's own.")
         self._blocks.add(upload.parts)
 
     def _parts(self) -> Iterable[bytes]:

@@ -129,7 +129,7 @@ def smallest_primes(weights: Floats, sites: int, tolerance: float) -> Parameters
 
 
 def _cost(parameters: Parameters, traffic: Traffic, sites: int) -> Cost:
-    cost = default.cost_of_totals(traffic.totals)
+    cost = default.cost_of_totals(traffic.totals, sites)
     for specs, _ in traffic.means:
         blocks = math.ceil(sum(spec.size for spec in specs) / SLOTS)
         cost += _price(parameters).of(blocks) + _COST_OF_WEIGHTS

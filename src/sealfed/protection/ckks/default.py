@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from sealfed.base.arrays import Spec
-from sealfed.protection.ckks import adder, seal
+from sealfed.protection.ckks import adder, compact, seal
 from sealfed.protection.ckks.channel import CkksChannel
 from sealfed.protection.description import Adders, Protection, SiteSide
 from sealfed.protection.encoding import codec, lanes
@@ -39,16 +39,24 @@ class Ckks(Protection):
         yield Quote({"relative_error": max(errors, default=0.0)}, _cost)
 
 
-def cost_of_totals(counts: Sequence[int]) -> Cost:
+def cost_of_totals(counts: Sequence[int], sites: int) -> Cost:
     blocks = (lanes.block_count(lanes.LIMBS * count) for count in counts)
-    return sum(map(_price().of, blocks), Counter())
+    return sum((_cost_of_blocks(count, sites) for count in blocks), Counter())
 
 
 def _cost(traffic: Traffic, sites: int) -> Cost:
-    cost = cost_of_totals(traffic.totals)
+    cost = cost_of_totals(traffic.totals, sites)
     for specs, precise in traffic.means:
         layout = _layout(specs, precise, sites)
-        cost += cost_of_totals([1 + len(layout.pieces)]) + _price().of(layout.ciphertexts)
+        cost += cost_of_totals([1 + len(layout.pieces)], sites)
+        cost += _cost_of_blocks(layout.ciphertexts, sites)
+    return cost
+
+
+def _cost_of_blocks(count: int, sites: int) -> Cost:
+    """A total's size depends on the sites, which the measured price does not know."""
+    cost = _price().of(count)
+    cost["down"] = cost["up"] + count * (compact.total_bytes(count, sites) - compact.FRESH_BYTES)
     return cost
 
 

@@ -9,6 +9,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from tenseal import sealapi
+
 from sealfed.base.errors import MessageError
 from sealfed.protection.ckks import compact
 
@@ -18,6 +20,7 @@ class Scratch:
 
     def __init__(self, context: Any, file: FileIO, path: str) -> None:
         self._context, self._file, self._path = context, file, os.fsencode(path)
+        self._evaluator = sealapi.Evaluator(context)
 
     def save(self, ciphertext: Any) -> bytes:
         ciphertext.save(self._path)
@@ -25,7 +28,13 @@ class Scratch:
         return compact.from_seal(self._file.readall())
 
     def load(self, part: memoryview, ciphertext: Any) -> Any:
-        checked = compact.to_seal(part)
+        first, *others = compact.to_seal(part)
+        self._load(first, ciphertext)
+        for other in others:
+            self._evaluator.add_inplace(ciphertext, self._load(other, sealapi.Ciphertext()))
+        return ciphertext
+
+    def _load(self, checked: bytes, ciphertext: Any) -> Any:
         self._file.seek(0)
         self._file.truncate(self._file.write(checked))
         ciphertext.load(self._context, self._path)

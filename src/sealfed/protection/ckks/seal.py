@@ -95,9 +95,32 @@ class Blocks:
     def __init__(self) -> None:
         self._evaluator = sealapi.Evaluator(_context(primes=1))
         self._sums: list[Any] = []
+        self._seeds: list[list[bytes]] | None = []  # Of each upload, while the total can use them.
 
     def add(self, parts: Sequence[memoryview]) -> None:
         """Add all of the parts, or raise MessageError and add none."""
+        self._add_all(parts)
+        self._keep_seeds(parts)
+
+    def save(self) -> Iterator[bytes]:
+        """The parts of the total."""
+        with _scratch() as file:
+            for index, total in enumerate(self._sums):
+                part = file.save(total)
+                if self._seeds:
+                    part = compact.with_seeds(part, (upload[index] for upload in self._seeds))
+                yield part
+
+    def _keep_seeds(self, parts: Sequence[memoryview]) -> None:
+        if self._seeds is None:
+            return
+        small = (len(self._seeds) + 1) * len(parts) <= compact.MOST_SEEDS
+        if small and all(map(compact.is_fresh, parts)):
+            self._seeds.append([compact.seeds(part)[0] for part in parts])
+        else:
+            self._seeds = None
+
+    def _add_all(self, parts: Sequence[memoryview]) -> None:
         with _scratch() as file:
             if not self._sums:
                 self._sums = [file.load(part, sealapi.Ciphertext()) for part in parts]
@@ -126,10 +149,6 @@ class Blocks:
             raise MessageError(f"SEAL refuses it: {error}.") from error
         self._sums[index] = term
         return total
-
-    def save(self) -> Iterator[bytes]:
-        with _scratch() as file:
-            yield from map(file.save, self._sums)
 
 
 @cache
