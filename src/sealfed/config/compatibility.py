@@ -24,6 +24,8 @@ _EXECUTION_SETTINGS = (
     "train.gradient_checkpointing",
     "train.workers",
     "eval.error",
+    "eval.alone",
+    "eval.leave_one_site_out",
     "deploy.",
     "audit.",
 )

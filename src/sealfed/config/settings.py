@@ -195,6 +195,24 @@ class EvalConfig(Section):
     mmlu: _Path | None = None
     shots: NonNegativeInt = 5
     error: bool = False
+    folds: int | None = Field(default=None, ge=2, le=100)
+    leave_one_site_out: bool = False
+    validation_share: float = Field(default=0.0, ge=0, le=0.5)
+    alone: bool | None = None
+
+    @property
+    def extra_training(self) -> str | None:
+        """A key that is set, of those that use the training rows for more than the one model."""
+        keys = ("folds", "validation_share", "leave_one_site_out", "alone")
+        return next((key for key in keys if getattr(self, key)), None)
+
+    def check_private(self) -> None:
+        """Raises a ConfigError if these settings would void differential privacy."""
+        if self.extra_training:
+            raise ConfigError(
+                f"eval.{self.extra_training} uses the training rows again, which no ε would "
+                "cover. Remove it, or train without differential privacy."
+            )
 
 
 class PrivacyConfig(Section):
@@ -274,6 +292,9 @@ class Config(Section):
         model = settings.get("model")
         name = _path_as_text(model.get("name")) if isinstance(model, dict) else None
         task = registry.task_for(name) if isinstance(name, str) else None
+        evaluation = settings.get("eval")
+        if isinstance(evaluation, dict) and evaluation.get("folds"):
+            settings = merged({"data": {"test_share": 0}}, settings)
         return merged(task.defaults, settings) if task else settings
 
     @pydantic.model_validator(mode="after")
@@ -307,6 +328,21 @@ class Config(Section):
         if self.privacy.on and method.adds_noise:
             raise ValueError(
                 f"{name} adds its own noise. Remove privacy.epsilon and privacy.noise."
+            )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _validation_is_possible(self) -> Self:
+        if not (asked := self.eval.extra_training):
+            return self
+        if self.task.reads_text:
+            raise ValueError(f"eval.{asked} is not available for a language model. Remove it.")
+        if self.privacy.on or self.method.traits.adds_noise:
+            self.eval.check_private()
+        if self.fraction < 1 and asked in ("folds", "validation_share"):
+            raise ValueError(
+                f"eval.{asked} needs the same sites in every round, and fraction is "
+                f"{self.fraction}. Remove one of them."
             )
         return self
 

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 import xxhash
-from torch.utils.data import ConcatDataset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 from sealfed.base import arrays
 from sealfed.base.arrays import Tensors
@@ -40,6 +40,22 @@ class Examples(ABC):
 
     def targets(self) -> torch.Tensor:
         return torch.cat([self.batch(rows)[1] for rows in torch.arange(len(self)).split(1024)])
+
+    def subset(self, rows: torch.Tensor) -> "Examples":
+        """The examples at these positions."""
+        return _Subset(self, rows)
+
+
+@dataclass
+class _Subset(Examples):
+    whole: Examples
+    rows: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, rows: torch.Tensor) -> Batch:
+        return self.whole.batch(self.rows[rows])
 
 
 @dataclass
@@ -96,11 +112,17 @@ class TableSubset(Examples):
     def targets(self) -> torch.Tensor:
         return self.labels[self.rows]
 
+    def subset(self, rows: torch.Tensor) -> Examples:
+        return replace(self, rows=self.rows[rows])
+
 
 @dataclass(frozen=True)
 class SiteData:
     train: Examples
     test: Examples
+    groups: torch.Tensor | None = None  # With data.group, a random number for each row's group.
+    validation: Examples | None = None
+    pooled: Examples | None = None  # All sites' training rows, for a method that pools them.
 
 
 def pooled(parts: Sequence[Any]) -> Examples:
@@ -110,12 +132,13 @@ def pooled(parts: Sequence[Any]) -> Examples:
         return TableSubset(parts[0].inputs, parts[0].labels, rows)
     if all(isinstance(part, InMemory) for part in parts):
         return InMemory(torch.cat([p.inputs for p in parts]), torch.cat([p.labels for p in parts]))
-    return FromDataset(
-        ConcatDataset(
-            TensorDataset(part.inputs, part.labels) if isinstance(part, InMemory) else part.dataset
-            for part in parts
-        )
-    )
+    return FromDataset(ConcatDataset(map(_as_dataset, parts)))
+
+
+def _as_dataset(part: Any) -> Any:
+    if isinstance(part, _Subset):
+        return Subset(_as_dataset(part.whole), part.rows.tolist())
+    return TensorDataset(part.inputs, part.labels) if isinstance(part, InMemory) else part.dataset
 
 
 def check_sites(sites: Collection[str], min_sites: int) -> None:

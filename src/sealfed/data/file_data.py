@@ -101,12 +101,13 @@ class FileData:
         if isinstance(self._inputs, TabularInputs):
             self._inputs.check(schema, self.pool.sites)
         self.left_out[UNSEEN_LABEL] = int(np.count_nonzero(~known))
-        return {
-            name: SiteData(
-                *(TableSubset(inputs, targets, torch.from_numpy(r[known[r]])) for r in parts)
+        sites, pool = {}, self.pool
+        for name, parts in pool.sites.items():
+            train, test = (
+                TableSubset(inputs, targets, torch.from_numpy(r[known[r]])) for r in parts
             )
-            for name, parts in self.pool.sites.items()
-        }
+            sites[name] = SiteData(train, test, pool.group_numbers(train.rows))
+        return sites
 
 
 def inputs_for(schema: Schema, table: pd.DataFrame, config: DataConfig) -> InputEncoder:

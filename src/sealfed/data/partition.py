@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+import torch
 import xxhash
 
 from sealfed.base import seeds
@@ -27,9 +28,16 @@ class Partition:
     sites: Parts
     left_out: Counter[str] = field(default_factory=Counter)
     groups: Indices | None = None
+    group_seeds: Indices | None = None  # By group. Each follows from its name, so all sites agree.
 
     def site_rows(self, site: str) -> SiteRows:
         return SiteRows(site, self.sites[site][0], self.groups)
+
+    def group_numbers(self, rows: torch.Tensor) -> torch.Tensor | None:
+        """For these training rows, a random number that the rows of a group share."""
+        if self.groups is None or self.group_seeds is None:
+            return None
+        return torch.from_numpy(self.group_seeds[self.groups[rows.numpy()]])
 
     def digest(self, site: str, columns: Iterable[str]) -> str:
         train, test = self.sites[site]
@@ -113,9 +121,10 @@ def divide(
     kept = np.sort(np.concatenate([part for parts in sites.values() for part in parts]))
     sites = {name: (kept.searchsorted(a), kept.searchsorted(b)) for name, (a, b) in sites.items()}
     table = table if len(kept) == len(table) else table.iloc[kept]
-    return Partition(
-        table, sites, left_out, groups[kept[kept < len(train)]] if config.group else None
-    )
+    if not config.group:
+        return Partition(table, sites, left_out)
+    group_seeds = np.array([seeds.derive(seed, "fold", name) for name in group_names])
+    return Partition(table, sites, left_out, groups[kept[kept < len(train)]], group_seeds)
 
 
 def labelled(

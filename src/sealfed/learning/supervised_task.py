@@ -27,6 +27,9 @@ class SupervisedTask(Task):
     def accepts(self, name: str) -> bool:
         return name in self.models or bool(plugin_parts(name))
 
+    def trains_alone(self, schema: Schema) -> bool:
+        return schema.kind == "table"
+
     def prepare(self, config: Config, inputs: TaskInputs) -> PreparedTask:
         from sealfed.learning import models
 

@@ -120,6 +120,10 @@ class Task(ABC):
         """Whether this model.name is of this kind of task."""
         return name in self.models
 
+    def trains_alone(self, schema: Schema) -> bool:
+        """The default of eval.alone, which costs each site one more training of the model."""
+        return False
+
     def model_terms(self, config: Config) -> dict[str, Any]:
         """What the sites compare in place of any [model] settings that may differ between them."""
         return {}

@@ -14,10 +14,11 @@ from sealfed.base.files import writing
 from sealfed.config.settings import Config
 from sealfed.data import scaling
 from sealfed.data.schema import Schema
+from sealfed.learning import selection
 from sealfed.learning.weights import Weights
 from sealfed.output.run_folder import CARD, FORMAT, RunFolder, write_json
 from sealfed.protocol.state import State
-from sealfed.runtime.site_program import models
+from sealfed.runtime.site_training import models
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Result:
         """Like `state_dict`, without frozen tensors and with tied ones only once."""
         if site is None:
             return models(self._latest(), self.weights)["global"]
-        return self.states[site].shared | self.states[site].personal
+        return selection.current(self.states[site].shared | self.states[site].personal)
 
     def state_dict(self, site: str | None = None) -> Tensors | None:
         """A model's weights, for `load_state_dict`.

@@ -75,8 +75,10 @@ class SiteHost:
         report, known = self.reports[outcome.majority[0]], self._known
         self.global_state, rounds = report.state, [each.round for each in self.reports.values()]
         self.run_log.attend(outcome)
-        known["shared"] = max(known["shared"], *(each.shared_values for each in rounds))
-        known["clear"] = max(known["clear"], *(each.clear_values for each in rounds))
+        # The closing round holds all the rounds of every fold.
+        if not (outcome.stage == "close" and self.draft.config.eval.folds):
+            known["shared"] = max(known["shared"], *(each.shared_values for each in rounds))
+            known["clear"] = max(known["clear"], *(each.clear_values for each in rounds))
         scores = report.round.federation_scores
         if outcome.stage == "train":
             self.run_log.end_round(outcome, scores | {"figures": report.round.figures} | more)
@@ -151,13 +153,14 @@ class SiteHost:
                 found = self.run_log.timer("evaluate", study.public_evaluation, model)
                 scores[kind] = (scores.get(kind) or {}) | found
         config, shared = study.config, known["shared"]
+        uploads = sum(len(line["sites"]) for line in result.rounds) * (1 + (config.eval.folds or 0))
         result.summary = self.run_log.summary(config, unscored, attendance) | scores
         result.summary |= {
             "method": "custom" if "method" in self.draft.from_python else config.method.name,
             "from_python": self.draft.from_python,
             "shared_values": shared,
             "clear_values": known["clear"] if config.protection.chosen.encrypts else shared,
-            "bytes_plaintext": 4 * shared * sum(len(line["sites"]) for line in result.rounds),
+            "bytes_plaintext": 4 * shared * uploads,
             "data": study.account(self.draft.local_data.left_out),
             "ranks": study.ranks or None,
             "figures": result.rounds[-1]["figures"] if result.rounds else {},

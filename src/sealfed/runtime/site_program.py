@@ -1,31 +1,31 @@
 """What a site does in each stage of a run: agree on a schema, run the method, and evaluate."""
 
 import logging
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 
-from sealfed.base.arrays import Floats, Tensors
-from sealfed.base.errors import ConfigError
+from sealfed.base.arrays import Tensors
 from sealfed.base.timing import Timer
-from sealfed.config.method_settings import MethodSettings
 from sealfed.data import scaling
+from sealfed.data.examples import Examples, SiteData
+from sealfed.learning import metrics
 from sealfed.learning.dp import statistics_budget
-from sealfed.learning.dp.account import Account, Spending
+from sealfed.learning.dp.account import Spending
 from sealfed.learning.training import Sums
-from sealfed.learning.weights import Weights
 from sealfed.methods import outliers
-from sealfed.methods.base import Learner, RoundFunction, SiteResources, step_seed
-from sealfed.protection.requests import ClearRequest, MeanRequest, SumRequest, drive
+from sealfed.protection.requests import Request, SumRequest
 from sealfed.protocol.site import Play
-from sealfed.protocol.state import State, Yardstick
+from sealfed.protocol.state import State
+from sealfed.runtime.site_training import Models, SiteTraining, models
 from sealfed.runtime.study import Study, StudyDraft
 
 log = logging.getLogger(__name__)
+
+SumsByModel = dict[str, Sums]
 
 
 @dataclass
@@ -56,154 +56,161 @@ class SiteProgram:
         state = replace(
             state, shared=state.shared or start.shared, personal=state.personal or start.personal
         )
-        if stage == "open" and study.config.task.scores_base:
-            yield from self._score(study, {"base": state.shared | state.personal}, state, True)
-        if stage == "open" and not self.draft.method.begin:
-            return state
-
-        method, size = self.draft.method, len(data.train)
-        steps_planned = study.config.rounds * method.trainings * study.trainer.steps(size)
-        if method.last_epochs:
-            steps_planned += study.trainer.steps(size, method.last_epochs(study.config.method))
-        # Copies, so that a method which works in place cannot spoil the last whole round.
-        site = Learner(
-            name=self.name,
-            round=number,
-            config=study.config,
-            shared=_copied(state.shared),
-            personal=_copied(state.personal),
-            rounds_trained=state.rounds_trained,
-            rank=study.ranks.get(self.name),
-            budget=study.budgets.get(self.name),
-            timer=self.timer,
-            resources=SiteResources(
-                data=scaling.applied(state.scaling, study.pooled or data.train),
-                trainer=study.trainer,
-                account=Account(self.spending, self.name, steps_planned),
-                secret=self.secret,
-                pooled_model=study.pooled_model,
-            ),
-        )
-        sent = None
-        if steps := {"open": method.begin, "train": method.round, "close": method.finish}[stage]:
-            sent = yield from _run_method(steps, site, state.yardstick)
-            state = replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
         if stage == "open":
-            return state
-        self.figures = site.figures
+            if study.config.task.scores_base:
+                base = self._evaluate({"base": state.shared | state.personal}, data.test, state)
+                self.own_scores, self.federation_scores = yield from self._final_scores(base)
+            return (yield from self._training().begin(state))
+        return (yield from (self._train if stage == "train" else self._close)(number, state))
+
+    @property
+    def _study(self) -> Study:
+        assert self.draft.study is not None
+        return self.draft.study
+
+    def _training(self, fold: Mapping[str, SiteData] | None = None) -> SiteTraining:
+        study = self._study
+        return SiteTraining(
+            name=self.name,
+            study=study,
+            method=self.draft.method,
+            data=(fold or study.sites)[self.name],
+            timer=self.timer,
+            secret=self.secret,
+            spending=self.spending,
+            pooled_model={} if fold else study.pooled_model,
+        )
+
+    def _train(self, number: int, state: State) -> Play:
+        """The server gets no score, since an exact accuracy gives away its denominator."""
+        study = self._study
+        training, rows = self._training(), study.config.eval.rows
+        state = yield from training.round(number, state)
         kinds = models(state, study.trainer.weights)
-        if stage == "close":
-            yield from self._score(study, kinds, state, True)
+        self.figures, self.federation_scores = training.figures, dict.fromkeys(kinds)
+        own = {}
+        if rows != 0:
+            own = self._evaluate(kinds, training.data.test, state, rows, final=False)
+        self.own_scores, validation = self._reports(own), training.validation_summands(state)
+        if not (own or validation):
             return state
-        totals = yield from self._score(study, kinds, state, False, outliers.summands(sent))
-        yardstick = outliers.next_yardstick(state.yardstick, totals)
-        return replace(state, rounds_trained=state.rounds_trained + 1, yardstick=yardstick)
+        more = {"sizes": outliers.summands(training.sent), "validation": validation}
+        if (totals := (yield from _summed(own | {"more": more}, optional=True))) is None:
+            return state
+        rest = totals.pop("more")
+        self.federation_scores |= self._reports(totals)
+        state = training.keep_if_best(number, state, rest["validation"])
+        return replace(state, yardstick=outliers.next_yardstick(state.yardstick, rest["sizes"]))
 
-    def _score(
-        self,
-        study: Study,
-        kinds: dict[str, Tensors | None],
-        state: State,
-        final: bool,
-        more: Sequence[float] = (),
-    ) -> Generator[SumRequest, Any, Floats]:
-        """Evaluate, and sum the scores. Returns the totals of `more`, which share that sum.
+    def _close(self, number: int, state: State) -> Play:
+        training = self._training()
+        state = yield from training.finish(number, state)
+        self.figures = training.figures
+        own, federation = yield from self._final_scores(self._evaluate_final(training, state))
+        if folds := self._study.folds:
+            sums = yield from self._cross_validate(folds, state)
+            own_folds, all_folds = yield from self._final_scores(sums)
+            # With no test rows anywhere, these are the only scores that there are.
+            if not (federation["global"] or federation["personal"]):
+                own, federation = own_folds, all_folds | {"scored_by": "cross_validation"}
+            own = own | {"cross_validation": own_folds}
+            federation["cross_validation"] = {"folds": len(folds)} | {
+                kind: all_folds[kind] for kind in ("global", "personal")
+            }
+        if training.kept:
+            own["kept"], federation["best_round"] = training.kept, training.best_round
+        self.own_scores, self.federation_scores = own, federation
+        return state
 
-        The server gets no score, since an exact accuracy gives away its denominator.
+    def _cross_validate(
+        self, folds: Sequence[Mapping[str, SiteData]], final: State
+    ) -> Generator[Request, Any, SumsByModel]:
+        """Train from the start for each fold, and add up this site's sums over the held-out rows.
+
+        All folds are part of the closing round, so they have one set of members. Only the sums
+        over all folds are shared, and none of a single fold.
         """
-        most = None if final else study.config.eval.rows
-        if most == 0:
-            self.federation_scores = dict.fromkeys(kinds)
-            return np.zeros(len(more))
-        test, trainer = scaling.applied(state.scaling, study.sites[self.name].test), study.trainer
-        own: dict[str, Sums] = {}
+        start, rounds, found = self._study.start, self._study.config.rounds, []
+        for index, fold in enumerate(folds, 1):
+            if self.name == min(self._study.sites):
+                log.info("Cross-validation: fold %d of %d.", index, len(folds))
+            training = self._training(fold)
+            state = yield from training.begin(replace(start, scaling=final.scaling))
+            for number in range(1, rounds + 1):
+                state = yield from training.round(number, state)
+                if validation := training.validation_summands(state):
+                    totals, _ = yield SumRequest(validation)
+                    state = training.keep_if_best(number, state, totals)
+            state = yield from training.finish(rounds + 1, state)
+            found.append(self._evaluate_final(training, state))
+        return {
+            kind: {name: sum(each[kind][name] for each in found) for name in sums}
+            for kind, sums in found[0].items()
+            if all(kind in each for each in found)
+        }
+
+    def _evaluate_final(self, training: SiteTraining, state: State) -> SumsByModel:
+        kinds = models(state, self._study.trainer.weights)
+        kinds |= {"alone": training.alone} if training.alone else {}
+        return self._evaluate(kinds, training.data.test, state)
+
+    def _evaluate(
+        self,
+        kinds: Models,
+        test: Examples,
+        state: State,
+        rows: int | None = None,
+        final: bool = True,
+    ) -> SumsByModel:
+        test, score = scaling.applied(state.scaling, test), self._study.trainer.score
+        own: SumsByModel = {}
         for kind, model in kinds.items():
             scored = next((own[other] for other in own if _alike(kinds[other], model)), None)
-            rows = most or len(test)
-            own[kind] = scored or self.timer("evaluate", trainer.score, model, test, rows, final)
-        self.own_scores = {kind: trainer.report(sums) for kind, sums in own.items()}
+            own[kind] = scored or self.timer(
+                "evaluate", score, model, test, rows or len(test), final
+            )
         if any(sums["diverged"] for sums in own.values()):
             log.warning("%s has a test loss that is not finite. Check its test data.", self.name)
-        parts = [np.asarray(part) for sums in own.values() for part in sums.values()]
-        numbers = np.concatenate([*map(np.ravel, parts), more]).tolist()
-        flat, _ = yield SumRequest(numbers, optional=not final)
-        if flat is None:
-            self.federation_scores = dict.fromkeys(kinds)
-            return np.zeros(len(more))
-        *runs, rest = np.split(np.array(flat), np.cumsum([part.size for part in parts]))
-        totals = (
-            r.reshape(p.shape) if p.ndim else float(r[0]) for r, p in zip(runs, parts, strict=True)
-        )
-        pooled = {kind: {name: next(totals) for name in sums} for kind, sums in own.items()}
-        self.federation_scores = {kind: trainer.report(sums) for kind, sums in pooled.items()}
-        if (
-            final
-            and "global" in own
-            and (poor := outliers.poor_score(own["global"], pooled["global"]))
-        ):
+        return own
+
+    def _final_scores(
+        self, own: SumsByModel
+    ) -> Generator[SumRequest, Any, tuple[dict[str, Any], dict[str, Any]]]:
+        """This site's scores and the federation's. How it does alone is never shared."""
+        pooled = yield from _summed({kind: sums for kind, sums in own.items() if kind != "alone"})
+        assert pooled is not None
+        if "global" in own and (poor := outliers.poor_score(own["global"], pooled["global"])):
             log.warning(
                 "%s: the global model has %s. Check that this site's labels are not flipped, or "
                 "coded otherwise than the others'.",
                 *(self.name, poor),
             )
-        return rest
+        federation = self._reports(pooled)
+        curves = {kind: metrics.class_curves(sums) for kind, sums in pooled.items()}
+        if curves := {kind: found for kind, found in curves.items() if found}:
+            federation["curves"] = curves | {"labels": self._study.schema.labels}
+        return self._reports(own), federation
+
+    def _reports(self, found: SumsByModel) -> dict[str, Any]:
+        return {kind: self._study.trainer.report(sums) for kind, sums in found.items()}
 
 
-def _run_method(
-    steps: RoundFunction, site: Learner, yardstick: Yardstick | None
-) -> Generator[MeanRequest | ClearRequest | SumRequest, Any, outliers.UpdateSize | None]:
-    """Run a method's steps, each with its own random stream, and check what they would send.
-
-    Returns how far training moved the model, if anything was sent after it.
-    """
-    seeds = (step_seed(site.config, site.name, site.round, step) for step in count())
-    sent = None
-
-    def answer(request: object) -> Generator[Any, Any, Any]:
-        nonlocal sent
-        _check_request(request, site.settings)
-        if site.update_size and not isinstance(request, SumRequest):
-            sent = site.update_size
-            if "updates" not in site.config.data.accept_differences:
-                outliers.check_update_norm(sent, yardstick)
-        found, sites = yield request
-        site.trainer.seed(next(seeds))
-        return (found, sites) if isinstance(request, SumRequest) else found
-
-    site.trainer.seed(next(seeds))
-    if isinstance(requests := steps(site), Generator):
-        yield from drive(requests, answer)
-    return sent
-
-
-def _check_request(request: object, settings: MethodSettings) -> None:
-    if not isinstance(request, MeanRequest | ClearRequest | SumRequest):
-        raise ConfigError(
-            f"The method yielded a {type(request).__name__}. "
-            "Write `yield share(...)` or `yield from site.average(...)`."
-        )
-    if isinstance(request, ClearRequest) and request.step not in settings.traits.clear_steps:
-        raise ConfigError(
-            f'The method would send its step "{request.step}" to the server in clear, which '
-            f'method.name = "{settings.name}" does not allow. Nothing of it was sent.'
-        )
-
-
-def models(state: State, weights: Weights) -> dict[str, Tensors | None]:
-    """The global and the personal model, each None where the method has no such thing."""
-    has_global = weights.aliases.keys() <= state.shared.keys()
-    has_personal = not weights.aliases.keys().isdisjoint(state.personal)
-    return {
-        "global": state.shared if has_global else None,
-        "personal": state.shared | state.personal if has_personal else None,
-    }
+def _summed(
+    own: Mapping[str, Sums], optional: bool = False
+) -> Generator[SumRequest, Any, SumsByModel | None]:
+    """The totals over all sites, in one exchange. None if an optional sum was lost."""
+    parts = [np.asarray(part) for sums in own.values() for part in sums.values()]
+    flat, _ = yield SumRequest(np.concatenate([*map(np.ravel, parts)]).tolist(), optional=optional)
+    if flat is None:
+        return None
+    runs = np.split(np.array(flat), np.cumsum([part.size for part in parts[:-1]]))
+    totals = (
+        r.reshape(p.shape) if p.ndim else float(r[0]) for r, p in zip(runs, parts, strict=True)
+    )
+    return {kind: {name: next(totals) for name in sums} for kind, sums in own.items()}
 
 
 def _alike(first: Tensors | None, second: Tensors | None) -> bool:
     if not (first and second) or first.keys() != second.keys():
         return False
     return all(torch.equal(first[name], second[name]) for name in first)
-
-
-def _copied(tensors: Tensors) -> Tensors:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

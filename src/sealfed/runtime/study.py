@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError, DataError, explain
 from sealfed.config import compatibility
 from sealfed.config.settings import Config
-from sealfed.data import examples, scaling
+from sealfed.data import examples, holdout, scaling
 from sealfed.data.examples import Examples, SiteData
 from sealfed.data.schema import Schema
 from sealfed.learning import layers, models
@@ -35,7 +35,7 @@ class Study(Setup):
     sites: dict[str, SiteData]
     schema: Schema
     start: State
-    pooled: Examples | None = None  # All sites' training rows, for a method that `pools`.
+    folds: list[dict[str, SiteData]] = field(default_factory=list)  # Each is like `sites`.
     pooled_model: dict[int, Tensors] = field(default_factory=dict)
     warm_start: WarmStart | None = None
 
@@ -69,6 +69,7 @@ class Study(Setup):
             "unused": schema.unused,
             "train": sum(len(site.train) for site in self.sites.values()),
             "test": sum(len(site.test) for site in self.sites.values()),
+            "validation": sum(len(site.validation or ()) for site in self.sites.values()),
             "left_out": dict(+left_out),
         }
 
@@ -100,20 +101,22 @@ class StudyDraft:
             if self.warm_start:
                 self.warm_start.load(setup.trainer.model)
             if setup.config.privacy.on or self.method.adds_noise:
+                setup.config.eval.check_private()
                 _make_private(setup.trainer)
             for name, site in data.items():
                 _check_site(setup.trainer, name, site, schema)
-            parts = [data[name].train for name in sorted(data)]
             if self.method.private and setup.config.task.trains == "model":
-                setup.trainer.trace(_neutrally_scaled(parts[0], schema))
+                setup.trainer.trace(_neutrally_scaled(data[min(data)].train, schema))
             start = _first_state(self.method, setup)
-            pooled = examples.pooled(parts) if self.method.pools else None
+            sites, *folds = holdout.divided(data, setup.config)
+            if self.method.pools:
+                sites, *folds = map(_with_pooled_rows, [sites, *folds])
             self.study = Study(
                 **vars(setup),
-                sites=data,
+                sites=sites,
                 schema=schema,
                 start=start,
-                pooled=pooled,
+                folds=folds,
                 warm_start=self.warm_start,
             )
         return self.study
@@ -148,6 +151,11 @@ def prepare(
     from_python = [part for part, value in given.items() if value is not None]
     equip = partial(build, prepared)
     return StudyDraft(prepared, local_data, chosen, equip, from_python, _warm_start(config))
+
+
+def _with_pooled_rows(sites: dict[str, SiteData]) -> dict[str, SiteData]:
+    pooled = examples.pooled([sites[name].train for name in sorted(sites)])
+    return {name: replace(site, pooled=pooled) for name, site in sites.items()}
 
 
 def _warm_start(config: Config) -> WarmStart | None:

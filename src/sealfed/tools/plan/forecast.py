@@ -18,7 +18,7 @@ from sealfed.output.run_log import SUM_OF_TWO
 from sealfed.protection.pricing import Cost, Job, Traffic
 from sealfed.protocol import coordinator
 from sealfed.runtime.site_host import deterministic
-from sealfed.runtime.site_program import models
+from sealfed.runtime.site_training import models
 from sealfed.tools.plan.dry_run import DryRun
 from sealfed.tools.plan.estimator import Estimator
 
