@@ -1,5 +1,6 @@
 """Whatever bytes arrive, only MessageError comes out, and a sum that refuses them is unchanged."""
 
+import json
 import os
 import random
 import struct
@@ -254,6 +255,16 @@ def test_fuzzed_uploads_leave_no_trace(new_sum, new_upload):
     assert refusals(total.add, refused) == len(refused) > 70
     total.add(second)
     assert total.total() == expected.total()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "weight"), [("BF16", 2, 1.0), ("C64", 8, 1.0), ("F32", 4, -1.0)]
+)
+def test_a_plain_upload_holds_floats_and_a_weight(dtype, size, weight):
+    head = json.dumps({"w": {"dtype": dtype, "shape": [1], "data_offsets": [0, size]}}).encode()
+    part = struct.pack("<Q", len(head)) + head + bytes(size)
+    with pytest.raises(MessageError):
+        PlainSum(None).add(wire.unpack(sums.pack_upload("none", "", "", [part], weight=weight)))
 
 
 def test_ciphertexts_that_seal_would_not_add_leave_no_trace(tmp_path):

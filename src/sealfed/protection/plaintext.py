@@ -63,6 +63,10 @@ class PlainSum(sums.Sum):
 
     def _fold(self, upload: wire.Message) -> None:
         weight, values = upload.field("weight", float), read(upload)
+        if weight < 0:
+            raise MessageError("The upload's weight is negative.")
+        if any(array.dtype not in (np.float32, np.float64) for array in values.values()):
+            raise MessageError("The upload holds a tensor that is not float32 or float64.")
         forms = {name: (array.dtype, array.shape) for name, array in values.items()}
         if not self.sites:
             self._forms = forms
@@ -96,7 +100,7 @@ def read(message: wire.Message) -> dict[str, NDArray[Any]]:
     try:
         [part] = message.parts
         return dict(safetensors.numpy.load(bytes(part)))
-    except (SafetensorError, ValueError) as error:
+    except (SafetensorError, KeyError, ValueError) as error:  # KeyError: a type that NumPy lacks.
         raise MessageError(f"The {message.kind} is malformed.") from error
 
 
