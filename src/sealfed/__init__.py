@@ -16,6 +16,7 @@ from sealfed.base.errors import (
 if TYPE_CHECKING:
     from sealfed.config.settings import Config
     from sealfed.methods.base import Learner, Method
+    from sealfed.output.status import status
     from sealfed.protection.ckks.adder import add
     from sealfed.protection.ckks.key import SecretKey
     from sealfed.protection.encoding.layout import Layout
@@ -61,6 +62,7 @@ __all__ = [
     "run",
     "serve",
     "share",
+    "status",
     "sweep",
 ]
 
@@ -84,6 +86,7 @@ _MODULES = {
     "predict": "tools.predict",
     "run": "runtime.simulation.federation",
     "share": "protection.requests",
+    "status": "output.status",
     "sweep": "tools.sweep.runner",
 }
 

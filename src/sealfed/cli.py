@@ -362,6 +362,23 @@ def join(
 
 
 @app.command()
+def status(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, live or not.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Show where a run stands. Exits with 1 if it has stopped before its end."""
+    from sealfed.output import console, status
+
+    with _plain_errors():
+        found = status.status(folder)
+        if as_json:
+            terminal.write_data(json.dumps(found, indent=2) + "\n")
+        else:
+            terminal.console().print(console.listing(status.rows(found)))
+    raise typer.Exit(int(found["state"] == "stopped"))
+
+
+@app.command()
 def key(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> None:
     """Make a secret key for the nodes of a Flower app that uses sealfed.flower."""
     from sealfed.base.files import write_atomically

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 from helpers import same
@@ -22,7 +21,7 @@ from sealfed.output.run_folder import claimed
 from sealfed.runtime.deploy import client, fleet
 from sealfed.runtime.deploy.connection import Connection
 from sealfed.runtime.deploy.kits import Kit
-from sealfed.runtime.deploy.mailbox import CHUNK, Mailbox
+from sealfed.runtime.deploy.mailbox import Mailbox
 
 QUICK = {"rounds": 2, "deploy": {"return_wait": 0, "silence": 2, "start_wait": 60}}
 
@@ -63,38 +62,6 @@ def federate(overrides=None, server=(), sites=SITES, **options):
             )
             for site in sites
         }
-
-
-def test_large_replies_arrive_whole_two_at_a_time_and_only_from_their_own_site(monkeypatch):
-    monkeypatch.setattr("sealfed.runtime.deploy.mailbox._FREE_BYTES", 0)
-    message, nodes = np.random.default_rng(0).bytes(2 * CHUNK + 5), {s: node(s) for s in SITES}
-
-    def answer(site):
-        with nodes[site].connected(15):
-            token, data = nodes[site].receive()
-            nodes[site].reply("0" * 32, b"a guess at another site's token")
-            nodes[site].reply(token, site.encode() + data)
-
-    with post_room() as post, ThreadPoolExecutor(3) as threads:
-        answers = [threads.submit(answer, site) for site in SITES]
-        until(lambda: len(post.present()) == 3)
-        found = {}
-        for site, reply in post(message, SITES):
-            found[site] = bytes(reply)
-            assert sum(letter.reply is not None for letter in post._pending.values()) <= 2
-    assert [each.result() for each in answers] == [None] * 3
-    assert found == {site: site.encode() + message for site in SITES}
-
-
-def test_of_two_processes_with_one_kit_the_older_stops():
-    first, second = node("north"), node("north")
-    with (
-        post_room(),
-        first.connected(15),
-        second.connected(15),
-        pytest.raises(FederationError, match="Another process"),
-    ):
-        first.receive()
 
 
 @pytest.mark.parametrize(

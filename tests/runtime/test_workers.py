@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import subprocess
 import sys
 
 import pytest
@@ -82,3 +83,22 @@ def test_a_failure_in_a_worker_is_told_at_home(caplog):
 def test_a_worker_that_dies_stops_the_run_with_a_reason():
     with pytest.raises(SealfedError, match="A worker process died"):
         run(2, method=lambda site: sys.exit(1))
+
+
+def test_a_worker_ends_with_its_parent_even_where_getppid_never_changes(tmp_path):
+    (tmp_path / "parent.py").write_text(
+        "import multiprocessing, os, time\n"
+        "from sealfed.base import parallel\n"
+        "def work():\n"
+        "    os.getppid = lambda: 1\n"
+        "    parallel.end_with_parent()\n"
+        "    print('started', flush=True)\n"
+        "    time.sleep(60)\n"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.get_context('spawn').Process(target=work).start()\n"
+    )
+    parent = subprocess.Popen([sys.executable, tmp_path / "parent.py"], stdout=subprocess.PIPE)
+    assert parent.stdout.readline() == b"started\n"
+    parent.kill()
+    # The pipe closes only when the worker, which shares it, has gone too.
+    assert parent.communicate(timeout=20)[0] == b""

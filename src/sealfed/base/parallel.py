@@ -7,10 +7,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
 import loky
+import psutil
 
 T = TypeVar("T")
 
@@ -46,8 +48,12 @@ def end_with_parent() -> None:
     """Make this worker exit when its parent does, even if the parent is killed."""
 
     def watch(parent: int) -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        # Windows never gives an orphan a new parent, so getppid() would not tell.
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
         os._exit(1)
 
-    threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
+    if parent := multiprocessing.parent_process():
+        threading.Thread(target=watch, args=[parent.pid], daemon=True).start()

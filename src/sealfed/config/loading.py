@@ -26,13 +26,13 @@ DATA_PATHS = ("data.path", "data.test", "data.images", "eval.mmlu")
 _NAMES_OR_PATHS = ("model.name", "model.adapter", "model.warm_start", "method.name")
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, kind: str = "config") -> dict[str, Any]:
     try:
         return anchored(_toml(path.read_text(encoding="utf-8-sig")), path.parent)
     except RecursionError:
         raise ConfigError(f"{path} {TOO_DEEP}.") from None
     except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     except ValueError as error:
         raise ConfigError(f"{path} is not TOML in UTF-8: {error}") from None
 

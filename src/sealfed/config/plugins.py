@@ -19,12 +19,15 @@ def load(reference: str) -> Any:
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
+    # In a kit, cached bytecode would count as more code for the site to approve.
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         spec.loader.exec_module(module)
     except Exception as error:
         raise ConfigError(f"{path} cannot be run. {explain(error)}") from error
     finally:
         sys.path.remove(str(path.parent))
+        sys.dont_write_bytecode = before
     if not hasattr(module, name):
         raise ConfigError(f'{path} has no "{name}".{suggestion(name, vars(module))}')
     return getattr(module, name)

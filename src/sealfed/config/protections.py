@@ -30,8 +30,11 @@ def _known(name: str) -> str:
     return name
 
 
+ProtectionName = Annotated[str, AfterValidator(_known)]
+
+
 class ProtectionConfig(Section):
-    name: Annotated[str, AfterValidator(_known)] = "ckks"
+    name: ProtectionName = "ckks"
     outer: PositiveInt = 28
     inner: PositiveInt = 26
     as_published: bool = False

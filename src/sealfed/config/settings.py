@@ -254,6 +254,7 @@ class DeployConfig(Section):
     silence: float = Field(default=15, ge=1)
     start_wait: NonNegativeFloat = 600
     return_wait: NonNegativeFloat = 60
+    upload_memory: PositiveFloat = 512
 
 
 class Config(Section):

@@ -15,6 +15,7 @@ from sealfed.base.files import write_atomically, writing
 from sealfed.config import loading
 from sealfed.config.settings import Config
 from sealfed.output.checkpoints import Checkpoints
+from sealfed.output.status import LOCK
 
 FORMAT = 1
 CARD, CONFIG = "model.json", "config.toml"
@@ -32,7 +33,6 @@ _OUTPUTS = (
     "transcript",
     "checkpoint",
 )
-_LOCK = ".sealfed.lock"
 _LONGEST_NAME = 200
 # What runs used before these settings had defaults that depend on the study.
 _FIRST_MIN_SITES, _FIRST_SPLIT = 2, "position"
@@ -128,7 +128,7 @@ def claimed(
     path: Path, overwrite: bool = False, resume: bool = False, checkpoints: int = 2
 ) -> Iterator[RunFolder]:
     """The folder, which no other run can have meanwhile. It keeps so many `checkpoints`."""
-    lock, new_folders = path / _LOCK, [each for each in (path, *path.parents) if not each.exists()]
+    lock, new_folders = path / LOCK, [each for each in (path, *path.parents) if not each.exists()]
     is_new_lock, folder = not lock.exists(), None
     with _locked(lock):
         try:
@@ -153,7 +153,7 @@ def claimed(
 @contextmanager
 def _locked(file: Path) -> Iterator[None]:
     """The system frees the lock when its process dies, and filelock closes it in a fork."""
-    lock = filelock.FileLock(file, timeout=0)
+    lock = filelock.FileLock(file, timeout=0.2)  # `status` holds it for a moment.
     try:
         lock.acquire()
     except filelock.Timeout:

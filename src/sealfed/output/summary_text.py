@@ -111,7 +111,7 @@ def readable(summary: Mapping[str, Any]) -> str:
     )
 
 
-def of_data(data: Mapping[str, Any]) -> Rows:
+def of_data(data: Mapping[str, Any], most_columns: int = 8) -> Rows:
     yield "Examples", f"{data['train']:,} to train on, {data['test']:,} to test"
     for reason, count in data["left_out"].items():
         yield "Rows left out", f"{count:,}: {reason}"
@@ -123,7 +123,7 @@ def of_data(data: Mapping[str, Any]) -> Rows:
         for name, how in columns.items():
             alike["categories" if re.match(r"\d+ categories", how) else how].append(name)
         for how, names in alike.items():
-            yield title, f"{listed(names, 8)}: {how}"
+            yield title, f"{listed(names, most_columns)}: {how}"
     if "disclosed" in data:
         yield from of_disclosed(data["disclosed"])
 

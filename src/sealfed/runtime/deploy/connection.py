@@ -2,20 +2,25 @@
 
 import logging
 import secrets
+import socket
 import threading
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import httpx
 
-from sealfed.base.errors import FederationError
+from sealfed.base.errors import ConfigError, FederationError
 from sealfed.runtime.deploy import fingerprints
 from sealfed.runtime.deploy import flwr_internals as flower
+from sealfed.runtime.deploy.event_log import EventLog
+from sealfed.runtime.deploy.identities import SERVER
 from sealfed.runtime.deploy.kits import Kit
 from sealfed.runtime.deploy.mailbox import (
     CHUNK,
+    FIRST_CHUNK,
     LARGEST_REPLY,
     ROSTER_HEADER,
     SESSION_HEADER,
@@ -25,17 +30,25 @@ from sealfed.runtime.deploy.mailbox import (
 log = logging.getLogger(__name__)
 
 _SMALL_REPLY = 2**18
+_RETRY_SECONDS = 0.5
 # Under TLS 1.3, a server that refuses a client's key just hangs up after the handshake.
 _HANG_UPS = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 _HANG_UPS_IN_A_REFUSAL = 5
 
 
 class Connection:
-    def __init__(self, kit: Kit) -> None:
-        self._address, self._name = kit.address, kit.name
-        self._client = flower.FleetHttpClient(
-            f"https://{self._address}", verify=kit.tls(), timeout=60
-        )
+    def __init__(self, kit: Kit, events: EventLog | None = None) -> None:
+        self._address, self._name, self._tls = kit.address, kit.name, kit.tls()
+        self._events = events or EventLog()
+        try:
+            self._client = flower.FleetHttpClient(
+                f"https://{self._address}", verify=self._tls, timeout=60
+            )
+        except (ImportError, ValueError, httpx.InvalidURL):
+            raise ConfigError(
+                "HTTPS_PROXY, HTTP_PROXY or ALL_PROXY names a proxy that cannot be used. Give an "
+                "HTTP proxy, as in HTTPS_PROXY=http://proxy.example.org:3128, or unset it."
+            ) from None
         self._client._client.headers.update(
             {
                 SESSION_HEADER: secrets.token_hex(16),
@@ -44,7 +57,7 @@ class Connection:
         )
         # A server must not be able to send this site's requests elsewhere.
         self._client._client.follow_redirects = False
-        self._node, self._server_is_down = flower.Node(), False
+        self._node, self._hang_ups = flower.Node(), 0
 
     @contextmanager
     def connected(self, silence: float) -> Iterator[None]:
@@ -56,6 +69,7 @@ class Connection:
             while not stop.wait(min(2, silence / 5)):
                 with suppress(httpx.HTTPError):
                     self._client.SendNodeHeartbeat(request)
+                    self._hang_ups = 0
 
         with self._client:
             hello = flower.ActivateNodeRequest(
@@ -76,13 +90,17 @@ class Connection:
             pulled = self._call(
                 self._client.PullMessages, flower.PullMessagesRequest(node=self._node)
             )
-            for tree in pulled.message_object_trees:
-                token, _, size = tree.object_id.partition("/")
+            for message in map(flower.message_from_proto, pulled.messages_list):
+                token, _, size = message.metadata.message_id.partition("/")
+                first = cast(bytes, message.content[FIRST_CHUNK][FIRST_CHUNK])
                 with suppress(RequestExpired):
-                    return token, self._download(token, min(int(size), LARGEST_REPLY))
+                    data = self._download(token, first, min(int(size), LARGEST_REPLY))
+                    self._events.received(data, SERVER)
+                    return token, data
 
     def reply(self, token: str, data: bytes, *, retry: bool = True) -> None:
         """A large reply first asks for room with an empty chunk, so that waiting costs no bytes."""
+        self._events.sent(data, [SERVER])
         spans = [(start, start + CHUNK) for start in range(0, len(data), CHUNK)]
         if len(data) > _SMALL_REPLY:
             spans.insert(0, (0, 0))
@@ -95,37 +113,47 @@ class Connection:
                 while not self._call(self._client.PushObject, request, retry).stored:
                     pass
 
-    def _download(self, token: str, size: int) -> bytes:
-        message = bytearray()
-        for start in range(0, size, CHUNK):
+    def _download(self, token: str, first: bytes, size: int) -> bytes:
+        message = bytearray(first)
+        for start in range(CHUNK, size, CHUNK):
             request = flower.PullObjectRequest(node=self._node, object_id=f"{token}/{start}")
             message += self._call(self._client.PullObject, request).object_content
         return message  # type: ignore[return-value]
 
     def _call(self, method: Callable[[Any], Any], request: Any, retry: bool = True) -> Any:
         """With `retry`, repeat the call until the server can be reached."""
-        hang_ups = 0
+        logged = None
         while True:
+            handshakes = self._handshakes()
             try:
                 response = method(request)
             except httpx.HTTPError as error:
-                hang_ups = hang_ups + 1 if isinstance(error, _HANG_UPS) else 0
-                self._raise_if_permanent(error, hang_ups)
+                hung_up = isinstance(error, _HANG_UPS) and self._handshakes() > handshakes
+                self._hang_ups = self._hang_ups + 1 if hung_up else 0
+                self._raise_if_permanent(error)
                 if not retry:
                     raise RequestExpired from None
-                if not self._server_is_down:
-                    log.info("Waiting for the server at %s.", self._address)
-                self._server_is_down = True
-                time.sleep(0.5)
+                if (cause := _cause(error)) != logged:
+                    route = f"{self._address}{_proxy_for(self._address)}"
+                    log.warning("Waiting for the server at %s: %s", route, logged := cause)
+                    self._events.waiting([SERVER])
+                time.sleep(_RETRY_SECONDS)
             else:
-                self._server_is_down = False
+                self._hang_ups = 0
+                if logged:
+                    log.info("The server answers.")
+                    self._events.waiting([])
                 return response
 
-    def _raise_if_permanent(self, error: httpx.HTTPError, hang_ups: int) -> None:
+    def _handshakes(self) -> int:
+        """Those completed with the real server. A proxy that hangs up adds none."""
+        return self._tls.session_stats()["connect_good"]
+
+    def _raise_if_permanent(self, error: httpx.HTTPError) -> None:
         status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
         if status == 410:
             raise RequestExpired
-        if status == 401 or hang_ups == _HANG_UPS_IN_A_REFUSAL:
+        if status == 401 or self._hang_ups >= _HANG_UPS_IN_A_REFUSAL:
             raise FederationError(
                 f"The server at {self._address} does not accept this site's identity. The site may "
                 "have been removed, or the server may still have a kit from before it was added. "
@@ -146,3 +174,27 @@ class Connection:
                 "hold the key on the roster. Check the kit, and that no proxy or firewall between "
                 "the two inspects TLS."
             )
+
+
+def _cause(error: httpx.HTTPError) -> str:
+    if isinstance(error, httpx.HTTPStatusError):
+        return f"it answers with status {error.response.status_code}."
+    if isinstance(error, httpx.TimeoutException):
+        return "there is no answer in time. A firewall may be dropping the connection."
+    if isinstance(error, httpx.ProxyError):
+        return f"the proxy answers {error}."
+    reason: BaseException | None = error
+    while reason and not isinstance(reason, socket.gaierror):
+        reason = reason.__cause__ or reason.__context__
+    if reason:
+        return f"the name does not resolve ({error})."
+    return f"{str(error).rstrip('.') or 'the connection was closed'}."
+
+
+def _proxy_for(address: str) -> str:
+    """Words that name the proxy in use, without its password, or none."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get("https") or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(address):
+        return ""
+    return f", through the proxy {proxy.rpartition('@')[2]} (HTTPS_PROXY)"

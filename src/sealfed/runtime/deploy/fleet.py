@@ -4,12 +4,14 @@ A stock SuperLink lets anyone start a run, and sends code to its nodes. Here tho
 exist.
 """
 
+import errno
+import ipaddress
 import logging
 import socket
 import ssl
 import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +28,7 @@ from sealfed.runtime.deploy import flwr_internals as flower
 from sealfed.runtime.deploy.kits import Kit
 from sealfed.runtime.deploy.mailbox import (
     CHUNK,
+    FIRST_CHUNK,
     ROSTER_HEADER,
     SESSION_HEADER,
     Mailbox,
@@ -33,7 +36,9 @@ from sealfed.runtime.deploy.mailbox import (
 )
 
 # isort: split
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import ConfigRecord, Message, Metadata, RecordDict
+
+log = logging.getLogger(__name__)
 
 _ROUTES = {
     f"/v1/fleet/{name}"
@@ -49,9 +54,8 @@ _LARGEST_REQUEST = CHUNK + 4096
 
 
 @contextmanager
-def serving(kit: Kit, mailbox: Mailbox, address: str) -> Iterator[None]:
+def serving(kit: Kit, mailbox: Mailbox, listen: str | None = None) -> Iterator[None]:
     """A caller needs a key on the roster before it can send a byte of HTTP."""
-    host, port = kits.host_and_port(address)
     tls = kit.tls()
     config = uvicorn.Config(
         _app(mailbox, kit),
@@ -66,15 +70,7 @@ def serving(kit: Kit, mailbox: Mailbox, address: str) -> Iterator[None]:
         proxy_headers=False,
         ws="none",
     )
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot listen on {address}: {error.strerror}. If this machine has another "
-            f"address, name that, as in --listen 0.0.0.0:{port}."
-        ) from None
+    listener = _listener(*(kits.host_and_port(listen) if listen else _reachable(kit.address)))
     logging.getLogger("flwr").setLevel(logging.ERROR)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -86,6 +82,38 @@ def serving(kit: Kit, mailbox: Mailbox, address: str) -> Iterator[None]:
         server.should_exit = True
         thread.join()
         listener.close()
+
+
+def _reachable(address: str) -> tuple[str, int]:
+    """Debian and others resolve a machine's own name to loopback, where no site could connect."""
+    host, port = kits.host_and_port(address)
+    with suppress(OSError):
+        found = socket.gethostbyname(host)
+        is_meant = found == host or host.lower().rpartition(".")[2] == "localhost"
+        if ipaddress.ip_address(found).is_loopback and not is_meant:
+            log.info("%s is %s here, so the server listens on every interface.", host, found)
+            return "0.0.0.0", port
+    return host, port
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        remedy = f"If this machine has another address, name that, as in --listen 0.0.0.0:{port}."
+        if error.errno == errno.EADDRINUSE:
+            remedy = "Stop the program that has this port, or provision with another."
+        raise ConfigError(f"Cannot listen on {host}:{port}: {error.strerror}. {remedy}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    bound = listener.getsockname()[0]
+    note = (
+        " Only sites on this machine can connect."
+        if ipaddress.ip_address(bound).is_loopback
+        else ""
+    )
+    log.info("Listening on %s, port %d.%s", bound, port, note)
+    return listener
 
 
 class _Protocol(H11Protocol):
@@ -141,7 +169,8 @@ def _app(mailbox: Mailbox, kit: Kit) -> ASGIApp:
 class _LinkState:
     """The parts of Flower's LinkState and ObjectStore that the five routes call.
 
-    A message's id is its token and length. An object is a chunk, named by where it starts.
+    A message's id is its token and length, and it carries its first chunk, which saves a round
+    trip. An object is a later chunk, named by where it starts.
     """
 
     def __init__(self, mailbox: Mailbox, sites: Sequence[str]) -> None:
@@ -155,8 +184,10 @@ class _LinkState:
     def get_message_ins(self, node_id: int, limit: int) -> list[Message]:
         if (found := self._mailbox.poll(self._sites[node_id])) is None:
             return []
-        metadata = Metadata(0, "{}/{}".format(*found), 1, node_id, "", "", 0.0, 1.0, "query")
-        return [flower.make_message(metadata, RecordDict())]
+        token, data = found
+        metadata = Metadata(0, f"{token}/{len(data)}", 1, node_id, "", "", 0.0, 1.0, "query")
+        first = ConfigRecord({FIRST_CHUNK: bytes(data[:CHUNK])})
+        return [flower.make_message(metadata, RecordDict({FIRST_CHUNK: first}))]
 
     def get_object_tree(self, object_id: str) -> Any:
         return flower.ObjectTree(object_id=object_id)

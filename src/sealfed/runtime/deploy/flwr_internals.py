@@ -5,6 +5,7 @@ import sealfed.flower  # noqa: F401  It switches Flower's telemetry off, so it c
 # isort: split
 from flwr.app.message.message import make_message
 from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, Status
+from flwr.common.serde import message_from_proto
 from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import ObjectTree, PullObjectRequest, PushObjectRequest
@@ -29,4 +30,5 @@ __all__ = [
     "fleet_router",
     "http_error_translator",
     "make_message",
+    "message_from_proto",
 ]

@@ -8,16 +8,17 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from sealfed.config.settings import DeployConfig
+from sealfed.runtime.deploy.event_log import EventLog
 
-CHUNK = 2**21
+CHUNK, FIRST_CHUNK = 2**21, "first chunk"
 LARGEST_REPLY = 2**34
 SESSION_HEADER, ROSTER_HEADER = "x-sealfed-session", "x-sealfed-roster"
 
 _POLL_SECONDS = 2.0  # How long a long poll waits.
-# Large replies are received two at a time, so memory does not grow with the sites.
-_CONCURRENT_REPLIES, _FREE_BYTES = 2, 2**25
+_FEWEST_REPLIES_HELD = 2  # Whatever their size, one can arrive while another is added.
 
 
 class RequestExpired(Exception):
@@ -27,14 +28,20 @@ class RequestExpired(Exception):
 @dataclass
 class _PendingRequest:
     message: bytes
+    deadline: float
     # Only its recipient is told this, so no other site can read it or answer in its name.
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     reply: bytearray | None = None
     received: int = 0
+    queued_since: float | None = None  # While its reply waits for room, its clock is stopped.
 
     @property
     def answered(self) -> bool:
         return self.reply is not None and self.received == len(self.reply)
+
+    @property
+    def overdue(self) -> bool:
+        return (self.queued_since or time.monotonic()) > self.deadline
 
 
 @dataclass
@@ -46,21 +53,27 @@ class _SiteState:
 
 
 class Mailbox:
-    def __init__(self, sites: Collection[str], config: DeployConfig) -> None:
+    def __init__(
+        self, sites: Collection[str], config: DeployConfig, events: EventLog | None = None
+    ) -> None:
+        self._events = events or EventLog()
         self._sites, self._config = {name: _SiteState() for name in sorted(sites)}, config
         self._pending: dict[str, _PendingRequest] = {}
         self._changed, self._open = threading.Condition(), True
 
     def __call__(self, message: bytes, sites: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+        deadline = time.monotonic() + self._config.deadline
         with self._changed:
-            waiting = {name: _PendingRequest(message) for name in sites if self._is_present(name)}
+            waiting = {n: _PendingRequest(message, deadline) for n in sites if self._is_present(n)}
+            self._events.sent(message, list(waiting))
             for name, request in waiting.items():
                 self._sites[name].request = self._pending[request.token] = request
             self._changed.notify_all()
-        deadline = time.monotonic() + self._config.deadline
         try:
-            while (ready := self._next_reply(waiting, deadline)) is not None:
-                yield ready, waiting[ready].reply  # type: ignore[misc]
+            while (ready := self._next_reply(waiting)) is not None:
+                self._events.received(reply := cast(bytes, waiting[ready].reply), ready)
+                yield ready, reply
+                del reply
                 self._discard(ready, waiting)
         finally:
             for name in list(waiting):
@@ -90,15 +103,15 @@ class Mailbox:
             site.last_seen = time.monotonic()
             return True
 
-    def poll(self, name: str) -> tuple[str, int] | None:
-        """Wait briefly for a site's next request, and return its token and length."""
+    def poll(self, name: str) -> tuple[str, bytes] | None:
+        """Wait briefly for a site's next request, and return its token and message."""
         site = self._sites[name]
         with self._changed:
             session, site.late = site.session, False
             self._long_poll(lambda: site.request is not None and not site.request.answered)
             if site.session != session or site.request is None or site.request.answered:
                 return None
-            return site.request.token, len(site.request.message)
+            return site.request.token, site.request.message
 
     def read(self, token: str, start: int) -> bytes:
         """One chunk of a request."""
@@ -111,10 +124,13 @@ class Mailbox:
             if request.reply is None:
                 if not 0 < size <= LARGEST_REPLY:
                     raise RequestExpired
+                request.queued_since = request.queued_since or time.monotonic()
                 self._long_poll(lambda: self._has_room(size) or token not in self._pending)
                 if self._request(token).reply is None and not self._has_room(size):
                     return False
-                request.reply = request.reply or bytearray(size)
+                if request.reply is None:
+                    request.deadline += time.monotonic() - request.queued_since
+                    request.reply, request.queued_since = bytearray(size), None
             if not 0 <= start <= request.received or start + len(chunk) > len(request.reply):
                 raise RequestExpired
             # A chunk is sent again if its acknowledgement was lost.
@@ -125,13 +141,13 @@ class Mailbox:
                     self._changed.notify_all()
             return True
 
-    def _next_reply(self, waiting: dict[str, _PendingRequest], deadline: float) -> str | None:
+    def _next_reply(self, waiting: dict[str, _PendingRequest]) -> str | None:
         with self._changed:
             while True:
                 for name, request in list(waiting.items()):
                     if request.answered:
                         return name
-                    site, overdue = self._sites[name], time.monotonic() > deadline
+                    site, overdue = self._sites[name], request.overdue
                     if site.request is not request or not self._is_present(name) or overdue:
                         site.late = overdue and site.request is request
                         self._discard(name, waiting)
@@ -155,7 +171,8 @@ class Mailbox:
         held = [
             len(request.reply) for request in self._pending.values() if request.reply is not None
         ]
-        return len(held) < _CONCURRENT_REPLIES or sum(held) + size <= _FREE_BYTES
+        budget = self._config.upload_memory * 1e6
+        return len(held) < _FEWEST_REPLIES_HELD or sum(held) + size <= budget
 
     def _long_poll(self, ready: Callable[[], bool]) -> None:
         self._changed.wait_for(lambda: ready() or not self._open, _POLL_SECONDS)
