@@ -75,7 +75,7 @@ def run(
 ) -> None:
     """Train with all the sites on this machine. With no CONFIG, run the demo."""
     from sealfed.config.settings import Config
-    from sealfed.output import console, summary_text
+    from sealfed.output import console
 
     folder = out or Path(
         "runs", f"{config.stem if config else 'demo'}-{datetime.now():%Y%m%d-%H%M%S}"
@@ -98,7 +98,7 @@ def run(
                 resume=resume,
                 on_round=advance,
             )
-    terminal.console().print(console.listing(summary_text.of_run(result.summary)))
+    terminal.console().print(*console.of_run(result.summary))
     terminal.echo(f"\nThe run is in {folder}, with report.html")
 
 
@@ -357,7 +357,7 @@ def join(
         result = client.join(
             kit, data, out, config=config, overrides=overrides or (), overwrite=overwrite
         )
-    terminal.console().print(console.listing(summary_text.of_run(result.summary)))
+    terminal.console().print(*console.of_run(result.summary))
     terminal.echo(f"\nThe run is in {out}")
 
 

@@ -33,12 +33,16 @@ METHODS = {
     "hetlora": "sealfed.methods.hetlora",
     "ffa-lora": "sealfed.methods.ffa_lora",
     "maskcrypt": "sealfed.methods.maskcrypt",
+    "describe": "sealfed.methods.describe",
+    "newton": "sealfed.methods.newton",
 }
 
 # Each module defines TASK. The first is the default.
 TASKS = [
     "sealfed.learning.supervised_task",
     "sealfed.learning.language.task",
+    "sealfed.statistics.regression_task",
+    "sealfed.statistics.cohort_task",
 ]
 
 TEXT_MODELS = ("lstm", "leaf-sent140")
@@ -65,6 +69,12 @@ def task_for(model: str) -> Task | None:
     """The kind of task that this model.name belongs to. Built-in names come before folders."""
     candidates = [task for task in tasks() if model in task.models] or tasks()
     return next((task for task in candidates if task.accepts(model)), None)
+
+
+def task_of(model: str | None, method: str | None) -> Task | None:
+    """As `task_for`, unless the method is one that needs no model."""
+    by_method = (task for task in tasks() if not task.has_model and method == task.method)
+    return next(by_method, None) or task_for(model or "")
 
 
 def plugin_parts(name: str) -> tuple[Path, str] | None:

@@ -114,6 +114,7 @@ class DataConfig(Section):
     missing: Annotated[_Values | dict[str, _Values], BeforeValidator(_valid_missing)] = []
     label: str | None = None
     labels: dict[str, _Values] | None = None
+    time: str | None = None
     classes: _Classes | None = None
     task: Literal["classification", "regression"] | None = None
     group: str | None = None
@@ -156,6 +157,11 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     max_length: int | None = Field(default=None, ge=8, le=2**20)
     vocabulary: int = Field(default=16_384, ge=2, le=2**22)
+    reference: dict[str, str | bool | int | float] = {}
+    ridge: NonNegativeFloat = 0.0
+    site_effects: bool = False
+    curves_by: str | None = None
+    times: Annotated[list[PositiveFloat], Field(min_length=1, max_length=1000)] | None = None
 
 
 class TrainConfig(Section):
@@ -290,19 +296,25 @@ class Config(Section):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _task_defaults(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        model = settings.get("model")
-        name = _path_as_text(model.get("name")) if isinstance(model, dict) else None
-        task = registry.task_for(name) if isinstance(name, str) else None
         evaluation = settings.get("eval")
         if isinstance(evaluation, dict) and evaluation.get("folds"):
             settings = merged({"data": {"test_share": 0}}, settings)
-        return merged(task.defaults, settings) if task else settings
+        model, method = _given(settings, "model", "name"), _given(settings, "method", "name")
+        if _given(settings, "data", "time") and not model:
+            settings, model = merged(settings, {"model": {"name": "cox"}}), "cox"
+        task = registry.task_of(model, method)
+        return merged(task.defaults, settings) | task.fixed if task else settings
 
     @pydantic.model_validator(mode="after")
     def _sections_are_compatible(self) -> Self:
         name, method, data = self.method.name, self.method.traits, self.data
+        self.task.check(self)
         if self.task.trains == "adapter" and method.trains == "model":
-            suitable = [key for key, each in registry.methods().items() if each.trains != "model"]
+            suitable = [
+                key
+                for key, each in registry.methods().items()
+                if each.trains in ("adapter", "either")
+            ]
             raise ValueError(
                 f'method.name is "{name}", which averages whole models, but "{self.model.name}" '
                 f"is taken for a language model. Use one of {', '.join(suitable)}."
@@ -349,8 +361,8 @@ class Config(Section):
 
     @property
     def task(self) -> "Task":
-        """The kind of task, which follows from model.name."""
-        return registry.task_for(self.model.name or "") or registry.tasks()[0]
+        """The kind of task, which follows from model.name, or else from method.name."""
+        return registry.task_of(self.model.name, self.method.name) or registry.tasks()[0]
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -409,6 +421,13 @@ class Config(Section):
         """The text of a config file with every setting, and absolute paths."""
         unset = {"min_sites"} - self.model_fields_set
         return tomli_w.dumps(anchored(self.model_dump(exclude=unset, exclude_none=True), Path()))
+
+
+def _given(settings: Mapping[str, Any], section: str, key: str) -> str | None:
+    """A setting that is text, before anything has been checked."""
+    table = settings.get(section)
+    value = _path_as_text(table.get(key) if isinstance(table, dict) else getattr(table, key, None))
+    return value if isinstance(value, str) else None
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -37,15 +37,19 @@ _CELEBA_SIZE, _SENT140_WORDS, _WORDS = 84, 25, 128
 class FileData:
     """Reads data.path and divides it among the sites. A deployed site passes its name as `own`."""
 
+    needs_label = True
+
     def __init__(self, config: Config, own: str | None = None) -> None:
         data, label = config.data, config.data.label_column
         named = [*(data.features or ()), *(data.ignore or ()), *(data.categories or ())]
         named += [*data.levels, *data.ranges, *(data.text or ())]
         if isinstance(data.missing, dict):
             named += set(data.missing) - {"*"}
+        named += filter(None, [data.time])
         tables = partition.read(data, [label, *named])
-        sources.require(tables[0].rows, [label, *named])
-        self.pool = partition.divide(tables, config, label, own)
+        has_label = self.needs_label or bool(data.label) or label in tables[0].rows
+        sources.require(tables[0].rows, [label, *named] if has_label else named)
+        self.pool = partition.divide(tables, config, label if has_label else None, own)
         self.names, self.left_out = list(self.pool.sites), self.pool.left_out
         table = self.pool.table
         roles = {label, data.site, tables[0].site_column, data.group, *(data.ignore or ())}
@@ -54,11 +58,11 @@ class FileData:
                 f'data.features names "{min(clash)}", which is the label or is ignored.'
             )
         self._candidates = data.features or [name for name in table if name not in roles]
-        self._inputs = _inputs(table, self._candidates, config)
+        self._inputs = self._encoder(config)
         self.terms: dict[str, Any] = {"the kind of input": self._inputs.kind}
         if isinstance(self._inputs, TabularInputs):
             self.terms |= {f'the column "{loosely(name)}"': "present" for name in self._candidates}
-        self._targets = Targets(table[label], data)
+        self._targets = Targets(table[label] if has_label else pd.Series(0, table.index), data)
         self._reading = data.model_dump(include=READING, exclude_defaults=True)
 
     def size(self, name: str) -> int:
@@ -108,6 +112,9 @@ class FileData:
             )
             sites[name] = SiteData(train, test, pool.group_numbers(train.rows))
         return sites
+
+    def _encoder(self, config: Config) -> InputEncoder:
+        return _inputs(self.pool.table, self._candidates, config)
 
 
 def inputs_for(schema: Schema, table: pd.DataFrame, config: DataConfig) -> InputEncoder:

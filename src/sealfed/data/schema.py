@@ -49,6 +49,7 @@ class Schema:
     vocabulary: int | None = None
     reading: dict[str, Any] = field(default_factory=dict)  # From [data].
     language: dict[str, Any] | None = None  # From [model] and [eval].
+    statistics: dict[str, Any] | None = None  # What an exact study found in its opening round.
 
     @property
     def scaled(self) -> int:
@@ -56,6 +57,11 @@ class Schema:
         if self.kind == "image":
             return self.shape[0]
         return sum(not feature.values for feature in self.columns)
+
+    @property
+    def found(self) -> dict[str, Any]:
+        """The statistics of a study that has any."""
+        return self.statistics or {}
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), sort_keys=True)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,6 +32,17 @@ log = logging.getLogger(__name__)
 _REMEDY = "name the column in data.categories or data.ignore"
 
 
+def schema_fields(used: Sequence[Feature], unused: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of the schema that describe a table's inputs."""
+    return {
+        "kind": "table",
+        "shape": (sum(len(feature.values) or 1 + feature.gaps for feature in used),),
+        "features": [feature.name for feature in used],
+        "columns": used,
+        "unused": unused,
+    }
+
+
 class TabularInputs:
     """A table's feature columns, for all the sites in this process."""
 
@@ -46,6 +58,18 @@ class TabularInputs:
 
     def agree(self, site: SiteRows, budget: Budget | None) -> Summing[InputSchema]:
         """The fields of the schema that describe the inputs, and their scaling."""
+        used, unused, sites = yield from self.agree_on_columns(site, budget)
+        numeric = [feature for feature in used if feature.kind != "category"]
+        scales = yield from self._scales(numeric, site, sites, budget)
+        used = [replace(f, typical=scales[f.name].typical) if f in numeric else f for f in used]
+        fields = schema_fields(used, unused)
+        means, stds = [scales[f.name].mean for f in numeric], [scales[f.name].std for f in numeric]
+        return fields, scaling.for_table(means, stds, fields["shape"][0])
+
+    def agree_on_columns(
+        self, site: SiteRows, budget: Budget | None
+    ) -> Summing[tuple[list[Feature], dict[str, str], int]]:
+        """The columns to use, the reason for each of the others, and the number of sites."""
         self._checked_sites.add(site.name)
         # Sites may keep their columns in any order.
         names = sorted(self._columns, key=lambda name: (loosely(name), name))
@@ -69,8 +93,6 @@ class TabularInputs:
         values, reasons = yield from self._categories(categorical, site, sites, part)
         features |= {name: replace(features[name], values=values[name]) for name in values}
         unused |= reasons
-        scales = yield from self._scales(numeric, site, sites, budget)
-        features |= {name: replace(features[name], typical=scales[name].typical) for name in scales}
 
         order = sorted(names, key=lambda name: surveys[name].counts.position)
         if not (used := [features[name] for name in order if name not in unused]):
@@ -79,17 +101,14 @@ class TabularInputs:
                 f"No column is left to learn from. Not used: {reasons_shown}. "
                 "To learn from text, name its column in data.text."
             )
-        width = sum(len(feature.values) or 1 + feature.gaps for feature in used)
-        fields = {
-            "kind": "table",
-            "shape": (width,),
-            "features": [feature.name for feature in used],
-            "columns": used,
-            "unused": unused,
-        }
-        ordered = [scales[feature.name] for feature in used if feature.name in scales]
-        means, stds = [each.mean for each in ordered], [each.std for each in ordered]
-        return fields, scaling.for_table(means, stds, width)
+        return used, unused, sites
+
+    def column(self, feature: Feature) -> Column:
+        return self._columns[feature.name]
+
+    def numbers(self, feature: Feature) -> Floats:
+        column = self.column(feature)
+        return column.days if feature.kind == "date" else column.as_numbers(_REMEDY)
 
     def check(self, schema: Schema, sites: Mapping[str, tuple[Indices, Indices]]) -> None:
         """Warn of outliers, and check each site that took no part in agreeing on the schema."""
@@ -109,7 +128,7 @@ class TabularInputs:
         numbers = torch.empty(size, len(numeric))
         codes = torch.empty(size, len(categorical), dtype=torch.int32)
         for index, feature in enumerate(numeric):
-            numbers[:, index] = torch.from_numpy(self._numbers(feature))
+            numbers[:, index] = torch.from_numpy(self.numbers(feature))
         gaps = [index for index, feature in enumerate(numeric) if feature.gaps]
         start, [width] = len(numeric) + len(gaps), schema.shape
         for index, feature in enumerate(categorical):
@@ -166,10 +185,6 @@ class TabularInputs:
             return Feature(name, "category")
         return Feature(name, "boolean" if found.counts.booleans else "number", gaps=gaps)
 
-    def _numbers(self, feature: Feature) -> Floats:
-        column = self._columns[feature.name]
-        return column.days if feature.kind == "date" else column.as_numbers(_REMEDY)
-
     def _categories(
         self, names: Sequence[str], site: SiteRows, sites: int, budget: Budget | None
     ) -> Summing[tuple[dict[str, list[str]], dict[str, str]]]:
@@ -211,6 +226,6 @@ class TabularInputs:
             if rest[index].kind == "number":
                 self._checks.unit(site.name, self._columns[rest[index].name], site.rows, typical)
 
-        columns = list(map(self._numbers, rest))
+        columns = list(map(self.numbers, rest))
         found = yield from scales.scales(columns, site.rows, sites, budget, check)
         return given | {feature.name: scale for feature, scale in zip(rest, found, strict=True)}

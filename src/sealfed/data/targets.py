@@ -50,8 +50,8 @@ class Targets:
     """The label column, for all the sites in this process."""
 
     def __init__(self, labels: pd.Series, config: DataConfig) -> None:
-        self._column, self._config, self._checks = Column(labels), config, SiteChecks(config)
-        self.name = self._column.name
+        self.column, self._config, self._checks = Column(labels), config, SiteChecks(config)
+        self.name = self.column.name
         self.disclosed: set[str] = set()
         self._checked_sites: set[str] = set()
         self._positions: dict[
@@ -61,26 +61,26 @@ class Targets:
     @property
     def strata(self) -> Indices:
         """For a Dirichlet split: each row's class, or its decile of a regression target."""
-        column = self._column
+        column = self.column
         if not np.isnan(column.numbers).any() and len(column.keys) > _FEW * 5:
             bands = np.quantile(column.numbers, np.arange(1, 10) / 10)
             return np.searchsorted(bands, column.numbers)
-        return column.positions(sorted(set(column.keys), key=_order))
+        return column.positions(sorted(set(column.keys), key=sort_key))
 
     def agree(
         self, site: SiteRows, budget: Budget | None, *, tabular: bool
     ) -> Summing[dict[str, Any]]:
         """The fields of the schema that describe the label."""
-        is_regression, sites = yield from self._is_regression(site.rows, bool(budget), tabular)
+        is_regression, sites = yield from self.is_regression(site.rows, bool(budget), tabular)
         if not is_regression:
             part = budget and budget.take(0.1 if tabular else 0.5)
             return (yield from self.classes_of(site, part))
 
         def check(index: int, typical: Typical | None) -> None:
             self._checked_sites.add(site.name)
-            self._checks.unit(site.name, self._column, site.rows, typical)
+            self._checks.unit(site.name, self.column, site.rows, typical)
 
-        values = self._column.as_numbers(_REMEDY)
+        values = self.column.as_numbers(_REMEDY)
         if self.name in self._config.ranges:
             scale = Scale.of_range(*self._config.ranges[self.name])
         else:
@@ -94,7 +94,7 @@ class Targets:
         if self._config.classes:
             keys = cells.keys(self._config.classes)
             spellings = dict(zip(keys, self._config.classes, strict=True))
-            labels = [spellings[key] for key in sorted(spellings, key=_order)]
+            labels = [spellings[key] for key in sorted(spellings, key=sort_key)]
         else:
             labels = yield from self._labels(site, bool(budget))
         classes = self.classes(labels)[site.rows]
@@ -115,7 +115,7 @@ class Targets:
 
     def check(self, schema: Schema, sites: Mapping[str, tuple[Indices, Indices]]) -> None:
         """Warn of outliers, and check each site that took no part in agreeing on the schema."""
-        column, labels = self._column, schema.labels or []
+        column, labels = self.column, schema.labels or []
         for name in sorted(sites.keys() - self._checked_sites):
             train, _ = sites[name]
             self._checks.unit(name, column, train, schema.typical)
@@ -130,7 +130,7 @@ class Targets:
         """Each row's target, and whether it has one that the model can give."""
         if schema.target:
             mean, std = schema.target
-            values = (self._column.as_numbers(_REMEDY) - mean) / std
+            values = (self.column.as_numbers(_REMEDY) - mean) / std
             return torch.from_numpy(values).float()[:, None], ~np.isnan(values)
         classes = self.classes(schema.labels or [])
         return torch.from_numpy(classes), classes >= 0
@@ -139,14 +139,14 @@ class Targets:
         """Each row's index among the labels, or -1."""
         known = tuple(map(str, labels))
         if known not in self._positions:
-            self._positions[known] = self._column.positions(list(cells.keys(known)))
+            self._positions[known] = self.column.positions(list(cells.keys(known)))
         return self._positions[known]
 
-    def _is_regression(
+    def is_regression(
         self, rows: Indices, private: bool, tabular: bool
     ) -> Summing[tuple[bool, int]]:
         """Whether the task is regression, and the number of sites."""
-        column, config = self._column, self._config
+        column, config = self.column, self._config
         numbers = column.numbers[rows]
         numbers = numbers[~np.isnan(numbers)]
         if np.isinf(numbers).any():
@@ -176,7 +176,7 @@ class Targets:
 
     def _labels(self, site: SiteRows, private: bool) -> Summing[list[Any]]:
         """Each label in its most common spelling."""
-        column, own = self._column, self._own_labels(site, private)
+        column, own = self.column, self._own_labels(site, private)
         self._checked_sites.add(site.name)
         self.disclosed.update(map(str, own.values()))
         # Every site sends None, so its count is the number of sites.
@@ -203,11 +203,11 @@ class Targets:
                     f'The label "{column.name}" holds both "{other}" and "{key}". If they are the '
                     f"same, merge them in data.labels, and if not, {_REMEDY}."
                 )
-        return [labels[key] for key in sorted(labels, key=_order)]
+        return [labels[key] for key in sorted(labels, key=sort_key)]
 
     def _own_labels(self, site: SiteRows, private: bool) -> dict[str, Any]:
         """By key, the spellings that this site will send."""
-        column, own = self._column, dict[str, Any]()
+        column, own = self.column, dict[str, Any]()
         min_rows = self._config.min_category_rows if private else 1
         for code, count in Counter(column.codes[site.rows].tolist()).most_common():
             if count >= min_rows:
@@ -228,7 +228,7 @@ class Targets:
 
         A single such row is dropped instead, so that no one row decides a model's labels.
         """
-        codes, keys = self._column.merged
+        codes, keys = self.column.merged
         found, counts = np.unique(
             codes[site.rows[self.classes(labels)[site.rows] < 0]], return_counts=True
         )
@@ -262,7 +262,7 @@ def _exceeds_class_range(numbers: np.ndarray, distinct_count: float) -> bool:
     )
 
 
-def _order(key: str) -> tuple[float, str]:
+def sort_key(key: str) -> tuple[float, str]:
     """Numbers sort as numbers."""
     try:
         return float(key), ""

@@ -19,7 +19,7 @@ from sealfed.learning.task import SavedModel
 _VALUES_AT_ONCE = 2**17
 
 
-def _load(saved: SavedModel) -> nn.Module:
+def load(saved: SavedModel) -> nn.Module:
     place, schema = saved.folder, saved.schema
     source = saved.replacement or saved.card["model"]
     if source is None:
@@ -41,7 +41,7 @@ class Pipeline(nn.Module):
 
     def __init__(self, saved: SavedModel) -> None:
         super().__init__()
-        self.network, self._schema = _load(saved), saved.schema
+        self.network, self._schema = load(saved), saved.schema
         # The exporter traces tensors, but the tails have to be read as plain numbers.
         self._scale: dict[str, Any] = {
             name: np.array(values) if name == "tails" else torch.tensor(values)
@@ -59,7 +59,7 @@ class Pipeline(nn.Module):
 
 def predict(saved: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:
     schema, moments = saved.schema, saved.card["scaling"]
-    network = _load(saved).to(training.device(config.train.device))
+    network = load(saved).to(training.device(config.train.device))
     inputs = file_data.inputs_for(schema, table, config.data).encoded(schema, warn=True)
     scale = {name: torch.tensor(values) for name, values in (moments or {}).items()}
     weight, parts = next(network.parameters()), []

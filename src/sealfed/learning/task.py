@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from sealfed.data.examples import SiteData
     from sealfed.data.schema import Schema
     from sealfed.learning.training import Scores, Trainer
+    from sealfed.output.run_folder import RunFolder
 
 
 class LocalData(Protocol):
@@ -108,6 +109,11 @@ class Task(ABC):
     models: tuple[str, ...] = ()  # Its built-in values of model.name.
     trains: Literal["model", "adapter"] = "model"
     defaults: ClassVar[Mapping[str, Any]] = {}  # Settings whose defaults differ for this task.
+    fixed: ClassVar[dict[str, Any]] = {}  # Top-level settings that it sets, whatever the config.
+    method: str | None = None  # Its only method.name, if it has one of its own.
+    has_model = True
+    is_exact = False  # Whether it publishes exact statistics, which need one set of sites.
+    tables: tuple[str, ...] = ()  # The files that `publish` writes in a run's folder.
     reads_text = False  # Whether every cell of a table is read as text.
     is_large = False  # Whether one run fills the memory and every core.
     scores_base = False  # Whether the model is scored before the first round too.
@@ -123,6 +129,25 @@ class Task(ABC):
     def trains_alone(self, schema: Schema) -> bool:
         """The default of eval.alone, which costs each site one more training of the model."""
         return False
+
+    def check(self, config: Config) -> None:
+        """Raise ValueError if the settings cannot work for this kind of task."""
+        if config.method.traits.trains == "regression":
+            raise ValueError(
+                f'method.name is "{config.method.name}", so model.name must be logistic, linear, '
+                "poisson or cox."
+            )
+        if config.data.time:
+            raise ValueError(
+                'data.time makes this a survival study, so model.name must be "cox". To leave '
+                "the column out, name it in data.ignore."
+            )
+
+    def publish(
+        self, schema: Schema, local_data: LocalData, folder: RunFolder | None
+    ) -> dict[str, Any]:
+        """Write any `tables` of a finished run, and return what its summary gains."""
+        return {}
 
     def model_terms(self, config: Config) -> dict[str, Any]:
         """What the sites compare in place of any [model] settings that may differ between them."""
@@ -165,7 +190,8 @@ class Task(ABC):
     ) -> dict[str, Any]:
         """The scores on rows that all have a label that the model knows.
 
-        By default they come from what `predict` gives for classes or for a quantity.
+        By default they come from what `predict` gives for classes or for a quantity. A task that
+        cannot score some rows counts them under `left_out`, by reason.
         """
         from sealfed.learning import evaluation
 

@@ -235,7 +235,8 @@ class Method:
 
     Attributes:
         settings: The keys that it adds to the [method] table.
-        trains: Whether it needs a whole model or a LoRA adapter, or takes either.
+        trains: Whether it needs a whole model or a LoRA adapter, takes either, or fits a
+            regression exactly.
         pools: Whether a site's `data` is the rows of all sites, which needs a simulation.
         trains_first: Whether a round trains before its first request. An audit then knows from
             the seed which rows were used.
@@ -254,7 +255,9 @@ class Method:
     begin: RoundFunction | None = field(default=None, metadata=_TRAIT)
     pools: bool = field(default=False, metadata=_TRAIT)
     settings: type[MethodSettings] = field(default=MethodSettings, metadata=_TRAIT)
-    trains: Literal["model", "adapter", "either"] = field(default="model", metadata=_TRAIT)
+    trains: Literal["model", "adapter", "either", "regression"] = field(
+        default="model", metadata=_TRAIT
+    )
     trains_first: bool = field(default=True, metadata=_TRAIT)
     clear_steps: Mapping[str, ServerStep] = field(default_factory=dict, hash=False, metadata=_TRAIT)
     server_settings: Collection[str] = field(default=(), metadata=_TRAIT)

@@ -8,6 +8,7 @@ from sealfed.output.summary_text import Rows
 _SHARE, _AREA, _PLAIN = ".1%", ".3f", ".4g"
 _SCORES = {
     "auc": ("AUC", _AREA),
+    "concordance": ("Concordance", _AREA),
     "pr_auc": ("PR-AUC", _AREA),
     "accuracy": ("Accuracy", _SHARE),
     "majority_accuracy": ("Guessing the majority", _SHARE),

@@ -83,6 +83,15 @@ class RunFolder:
 
     def begin(self, config: Config, sites: Collection[str]) -> None:
         self.names = file_names(sites)
+        # A user's data may well have such a name, so only a table that a run wrote is replaced.
+        tables = [self.path / name for name in self._old_tables()]
+        for table in (self.path / name for name in config.task.tables):
+            if table.exists() and table not in tables and not self.resumes:
+                raise ConfigError(
+                    f"{table} is not part of a run, and this run would replace it. "
+                    "Choose another folder."
+                )
+        self._old += filter(Path.exists, tables)
         heading = f"# A sealfed run, format {FORMAT}\n"
         with writing(self.path):
             while self._old:
@@ -94,6 +103,13 @@ class RunFolder:
                 (self.path / name).unlink(missing_ok=True)
         while self._early:
             self.record(*self._early.pop())
+
+    def _old_tables(self) -> list[str]:
+        with suppress(DataError):
+            return [
+                Path(name).name for name in read_json(self.path / "summary.json").get("tables", ())
+            ]
+        return []
 
     def add_round(self, line: Mapping[str, Any]) -> None:
         with writing(self._lines), self._lines.open("a", encoding="utf-8") as file:

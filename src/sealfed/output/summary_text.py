@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from sealfed.base.wording import listed
 from sealfed.config.protections import described
+from sealfed.output import statistics_text
 
 Rows = Iterator[tuple[str, str]]
 
@@ -16,6 +17,7 @@ _SCORES = {
     "accuracy": "accuracy {:.1%}",
     "balanced_accuracy": "balanced {:.1%}",
     "auc": "AUC {:.3f}",
+    "concordance": "concordance {:.3f}",
     "rmse": "RMSE {:.4g}",
     "mae": "MAE {:.4g}",
     "r2": "R² {:.3f}",
@@ -34,6 +36,7 @@ TITLES = {
     "loss": "Loss",
     "rouge_l": "ROUGE-L",
     "auc": "AUC",
+    "concordance": "Concordance",
     "mmlu": "MMLU",
     "epsilon": "ε",
 }
@@ -55,16 +58,19 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
         yield "Warning", summary["warning"]
     if summary.get("data"):
         yield from of_data(summary["data"])
+    if summary.get("fit"):
+        yield from statistics_text.of_fit(summary["fit"])
     if summary.get("absences"):
         yield "Absences", f"{summary['absences']} (rounds.jsonl has them by round)"
     if summary.get("base"):
         yield "Untuned model", score(summary["base"])
-    if summary["method"]:
+    if summary["method"] and (summary["global"] or "tables" not in summary):
         yield "Global model", score(summary["global"])
         yield "Personal models", score(summary["personal"])
         if summary.get("unscored"):
             yield "Not in the scores", ", ".join(summary["unscored"])
-        yield "Values shared", f"{summary['shared_values']:,} a site and round"
+        if "tables" not in summary:
+            yield "Values shared", f"{summary['shared_values']:,} a site and round"
     plaintext = summary.get("bytes_plaintext")
     for way in ("up", "down"):
         sent = summary[f"bytes_{way}"]
@@ -115,7 +121,7 @@ def of_data(data: Mapping[str, Any], most_columns: int = 8) -> Rows:
     yield "Examples", f"{data['train']:,} to train on, {data['test']:,} to test"
     for reason, count in data["left_out"].items():
         yield "Rows left out", f"{count:,}: {reason}"
-    if data["label"]:
+    if data["label"] and not data.get("is_exact"):
         task = f"{data['classes']} classes" if data["classes"] else "a quantity"
         yield "To predict", f'"{data["label"]}", as {task}'
     for title, columns in (("Inputs", data["used"]), ("Not used", data["unused"])):

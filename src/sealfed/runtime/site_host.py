@@ -126,7 +126,7 @@ class SiteHost:
         path = folder.path if folder else None
         result = Result(study.config, study.schema, path, study.trainer.weights, states)
         result.rounds, result.site_scores = self.run_log.rounds, self._known["own"]
-        if folder:
+        if folder and study.config.task.has_model:
             result.save(folder)
         return result
 
@@ -166,6 +166,9 @@ class SiteHost:
             "figures": result.rounds[-1]["figures"] if result.rounds else {},
             "privacy": self.spending.summary(config.privacy.delta, self.draft.method.adds_noise),
         }
+        result.summary |= config.task.publish(
+            study.schema, self.draft.local_data, self.run_log.folder
+        )
         if errors := [line["l1_error"] for line in result.rounds if "l1_error" in line]:
             result.summary["l1_error"] = fmean(errors)
         if self.run_log.folder:

@@ -71,6 +71,7 @@ class Study(Setup):
             "test": sum(len(site.test) for site in self.sites.values()),
             "validation": sum(len(site.validation or ()) for site in self.sites.values()),
             "left_out": dict(+left_out),
+            "is_exact": self.config.task.is_exact,
         }
 
 
@@ -172,7 +173,9 @@ def _checked_for(config: Config, method: Method) -> Config:
     if name is None:
         return config
     named = config.updated("method", name=name)
-    Config(**{key: getattr(named, key) for key in named.model_fields_set})
+    checked = Config(**{key: getattr(named, key) for key in named.model_fields_set})
+    if checked.task.is_exact:
+        return checked
     # The server and the sites take steps in clear only for the method that the config names.
     return named if named.method.traits.clear_steps else config
 

@@ -56,7 +56,8 @@ def evaluate(
     table = _with_known_labels(table, label, opened, read.left_out)
     found = opened.evaluate(table, label)
     facts = {"site": opened.saved.card.get("site"), "label": label, "labels": schema.labels}
-    facts |= {"rows": len(table), "left_out": dict(+read.left_out)}
+    unscored = Counter[str](found.pop("left_out", {}))
+    facts |= {"rows": len(table) - unscored.total(), "left_out": dict(read.left_out + unscored)}
     if schema.kind == "table":
         facts["out_of_range"] = int(opened.out_of_range(table).sum())
     return facts | found

@@ -1,15 +1,19 @@
 """Predicting with a model that a run saved."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from sealfed.base.wording import at
 from sealfed.data import predictions
 from sealfed.data.schema import Schema
 from sealfed.learning.models import Builder
 from sealfed.tools.saved_model import open_model
+
+log = logging.getLogger(__name__)
 
 
 def predict(
@@ -68,6 +72,11 @@ def predict_as_spelt(
     opened = open_model(folder, site, model, overrides)
     schema, table = opened.saved.schema, opened.read(rows).rows
     found = opened.predict(table)
+    if schema.statistics and (is_empty := found["prediction"].isna()).any():
+        log.warning(
+            "%s: an input is missing, so there is no prediction (%d row(s) in all).",
+            *(at(table.index[is_empty.argmax()]), is_empty.sum()),
+        )
     if schema.kind == "table":
         found["out_of_range"] = opened.out_of_range(table)
     plain = [name for name in table if all(map(_is_plain, table[name].dropna().head(1)))]

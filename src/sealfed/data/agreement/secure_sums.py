@@ -46,6 +46,16 @@ def counts(own: NDArray[Any], most: int) -> Summing[NDArray[np.int64]]:
     return np.asarray(found.reshape(-1)[: own.size].reshape(own.shape))
 
 
+def alone(summing: Summing[T]) -> T:
+    """The result over one site's own rows, with nothing sent."""
+    try:
+        request = next(summing)
+        while True:
+            request = summing.send((request.numbers, 1))
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
 def sketch(values: Iterable[str]) -> Floats:
     """A linear-counting sketch of distinct values, for `distinct`. The values must not repeat."""
     marks = np.zeros(_BUCKETS)

@@ -61,7 +61,7 @@ class SiteChecks:
             for _, site, row in found[:_NAMED_CELLS]
         ]
         log.warning(
-            '%d cell(s) of "%s" are far from its typical value of %.3g, and get little weight: %s. '
+            '%d cell(s) of "%s" are far from its typical value of %.3g: %s. '
             "If they stand for a missing value, list it in data.missing.",
             *(np.count_nonzero(is_outlier), column.name, typical.size, "; ".join(cells)),
         )

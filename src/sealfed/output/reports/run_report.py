@@ -10,7 +10,7 @@ from markupsafe import Markup
 from rich.filesize import decimal
 
 from sealfed.output import summary_text
-from sealfed.output.reports import charts, page
+from sealfed.output.reports import charts, page, statistics_report
 from sealfed.output.reports.charts import BLUE, GREEN, GREY, ORANGE, RED
 from sealfed.output.run_folder import CARD, REPORT, read_json, read_rounds
 
@@ -39,6 +39,7 @@ def write(folder: Path) -> Path:
             for name, own in sites.items()
         ],
         costs=_costs(summary),
+        statistics=statistics_report.sections(summary),
         readable=summary_text.readable(summary),
         exposed=not summary_text.is_encrypted(summary) or summary_text.is_selective(summary),
         warning=summary.get("warning"),

@@ -61,7 +61,9 @@ class DryRun(Simulation):
         study, names = self.study, list(self.sites)
         self._kinds = {name: (study.ranks.get(name), study.budgets.get(name)) for name in names}
         self._examples = {kind: name for name, kind in self._kinds.items()}
-        self.cast = sorted({*self._examples.values(), *names[:_ENOUGH_SITES]})
+        # A few sites' rows might fit no exact model.
+        enough = names if study.config.task.is_exact else names[:_ENOUGH_SITES]
+        self.cast = sorted({*self._examples.values(), *enough})
         with self._reasons():
             self._stage, timer = "train", self._run_log.timer
             before = dict(timer.seconds)

@@ -1,5 +1,6 @@
 """From a dry run, prices and a few timed steps to a plan."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -57,7 +58,9 @@ class _Forecast:
         self._estimator: Estimator = import_module(config.task.estimator).ESTIMATOR(config)
         self._draft = self._estimator.draft(_for_dry_run(config))
         self._dry_run = DryRun(self._draft, self._estimator.stand_in)
+        started = time.perf_counter()
         self._dry_run.play()
+        self._seconds_of_dry_run = time.perf_counter() - started
         self._study, self._names = self._dry_run.study, list(self._dry_run.sites)
         self._trainer = self._study.trainer.real  # type: ignore[attr-defined]
         self._config = config = config.resolved(len(self._names))
@@ -69,6 +72,8 @@ class _Forecast:
         config, study, dry_run = self._config, self._study, self._dry_run
         with dry_run.pool.running() as workers:
             work = self._seconds_of_work()
+        if config.task.is_exact:  # The dry run has done all its work, in one process.
+            work, workers = self._seconds_of_dry_run, 1
         protections = []
         for row, price in self._quotes(tolerance):
             total, one_round = self._cost(cache(partial(self._priced, price)))

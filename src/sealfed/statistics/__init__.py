@@ -1,0 +1,1 @@
+"""Exact statistics from secure sums: the cohort table, regression and survival curves."""
