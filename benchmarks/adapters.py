@@ -15,11 +15,12 @@ from sealfed import Config, methods
 from sealfed.base import lowrank
 from sealfed.data.examples import PythonData, SiteData
 from sealfed.data.schema import Schema
-from sealfed.learning.language import lora_state
-from sealfed.learning.language.adapter import Adapter
+from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.generator import TextGenerator
 from sealfed.learning.language.passages import Passage, Passages
-from sealfed.learning.language.pretrained import BaseModelInfo
+from sealfed.learning.pretrained import lora_state
+from sealfed.learning.pretrained.adapter import Adapter
+from sealfed.learning.pretrained.source import ModelSource
 from sealfed.methods.cka_lora import server_svd
 from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import Setup, StudyDraft
@@ -75,13 +76,14 @@ def factors(rank):
 
 def one_round(model, method):
     config = Config(rounds=1, model={"name": "stand/in"}, method=method, eval={"rows": 0})
-    adapter = Adapter(model, config.method, Network)
+    base = BaseModelInfo(
+        ModelSource("", None, torch.float32, "none", torch.device("cpu")), None, 0, 0
+    )
+    adapter = Adapter(model, config, base, None)
     adapter.load(
         lora_state.tensors({name: lowrank.truncated(factors(32), 32, 0) for name in adapter.layers})
     )
-    trainer = Shapes(
-        adapter, BaseModelInfo("", None, 0, 0, torch.float32), config, Schema((), None)
-    )
+    trainer = Shapes(adapter, base, config, Schema((), None))
     setup = Setup(config, trainer, RANKS)
     draft = StudyDraft(config, Tokens(), methods.resolve(config.method.name), lambda schema: setup)
     return Simulation(draft).run(time.perf_counter()).summary

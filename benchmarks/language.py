@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from sealfed import Config
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import prepare
 

@@ -134,7 +134,8 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     # torch's exporter imports onnxscript.
     exporting = names(project["optional-dependencies"]["export"]) - {"onnxscript"}
-    assert names(project["dependencies"]) | exporting == imported
+    # transformers imports sentencepiece, for a tokenizer that has no tokenizer.json.
+    assert (names(project["dependencies"]) - {"sentencepiece"}) | exporting == imported
 
 
 def test_the_command_shows_the_packages_version():

@@ -5,7 +5,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 
 CHAT = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"

@@ -173,11 +173,13 @@ def evaluate(
 @app.command()
 def export(
     folder: ModelFolder,
-    out: Annotated[Path, typer.Option(metavar="PATH", help="The .onnx file to write.")],
+    out: Annotated[
+        Path, typer.Option(metavar="PATH", help="The .onnx file or the folder to write.")
+    ],
     site: Site = None,
     model: OtherModel = None,
 ) -> None:
-    """Write a model as ONNX, with its encoding and scaling inside, and a model card."""
+    """Write a model as ONNX, or a pretrained one as a merged folder, with a model card."""
     from sealfed.tools.export import runner
 
     terminal.show_log()

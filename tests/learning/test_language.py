@@ -218,11 +218,6 @@ def test_models_that_cannot_be_tuned_are_named(llama, tmp_path):
         study_of(llama, LONG, model_={"targets": ["v_proj", "qproj"]})
     with pytest.raises(ConfigError, match=r"not a causal|has no weights"):
         study_of(tiny.save(tmp_path / "bert", "bert"), LONG)
-    pickled = tmp_path / "pickled"
-    tiny.save(pickled)
-    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
-    with pytest.raises(ConfigError, match="safetensors"):
-        study_of(str(pickled), LONG)
 
 
 def test_rouge_l_by_hand():

@@ -17,7 +17,7 @@ import sealfed
 from sealfed import ConfigError
 from sealfed.base import wire
 from sealfed.base.lowrank import A, B
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.protection import plaintext
 from sealfed.protection.selective import budgets, negotiation
 

@@ -13,7 +13,7 @@ import sealfed
 from sealfed import Config, ConfigError, FederationError
 from sealfed.base import lowrank, wire
 from sealfed.base.lowrank import Factors
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.output import summary_text
 
 METHODS = ["lora", "cka-lora"]

@@ -119,7 +119,7 @@ def test_the_attacks_need_only_the_transcript_the_config_and_the_model(tmp_path,
     settings = Config.load(run / "config.toml")
     shutil.rmtree(run)
     guess = text_attacks.attack(settings, Transcript(tmp_path / "server"), 2, "north")["sparse"]
-    tokenizer = text_attacks.BaseModelInfo.open(settings.model, torch.device("cpu")).tokenizer
+    tokenizer = text_attacks.BaseModelInfo.open(settings).tokenizer
     assert set(tokenizer.decode(list(guess.tokens), skip_special_tokens=True)) == set(
         "jam pot red fox"
     )

@@ -35,6 +35,7 @@ _CHOICES = ("labels", "accept_differences", "min_category_rows", "split_by")
 _SITE_SPECIFIC = (
     *(f"data.{key}" for key in _READING + _DIVIDING + _CHOICES),
     "model.dtype",
+    "model.quantization",
     "eval.shots",
 )
 

@@ -151,7 +151,10 @@ class DataConfig(Section):
 
 class ModelConfig(Section):
     name: Annotated[_Path, pydantic.AfterValidator(_known_model)] | None = None
+    revision: str | None = None
+    quantization: Literal["none", "nf4"] = "none"
     targets: Names | None = None
+    lora_dropout: float | None = Field(default=None, ge=0, lt=1)
     adapter: _Path | None = None
     warm_start: _Path | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -111,6 +111,10 @@ class Weights:
         self.is_private, self.constants, self.buffers = True, [*self.constants, *self.buffers], []
         self.aliases = {name: self.aliases[name] for name in self.parameters}
 
+    def unquantized(self) -> dict[torch.Tensor, torch.Tensor]:
+        """For each quantized parameter, its first values as they were before."""
+        return {}
+
     def snapshot(self) -> Snapshot:
         return Snapshot(self.model)
 

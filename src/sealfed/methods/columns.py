@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt
 from sealfed.base import lowrank
 from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.lowrank import Factors
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.methods.base import Learner, Round
 from sealfed.methods.lora import keep_own_cut, svd_seed
 from sealfed.methods.selective import SelectiveSettings

@@ -1,7 +1,7 @@
 """FFA-LoRA (Sun et al., arXiv 2403.12313): one frozen random A, so the mean of B is exact."""
 
 from sealfed.base.lowrank import A
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.methods.base import Learner, Method, Round
 from sealfed.methods.lora import keep_own_cut
 

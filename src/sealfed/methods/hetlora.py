@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeFloat
 from sealfed.base import arrays
 from sealfed.base.lowrank import A, B
 from sealfed.config.method_settings import MethodSettings
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.methods.base import Learner, Method, Round
 from sealfed.protection.requests import share
 

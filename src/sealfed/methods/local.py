@@ -1,6 +1,6 @@
 """Each site alone: the score that a federation has to beat."""
 
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.methods.base import Learner, Method, if_never_sampled
 
 

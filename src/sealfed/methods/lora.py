@@ -21,7 +21,7 @@ from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.errors import UpdateError
 from sealfed.base.lowrank import Factors
 from sealfed.config.method_settings import MethodSettings
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.methods.base import Learner, Method, Round
 from sealfed.protection.requests import MeanRequest, share
 

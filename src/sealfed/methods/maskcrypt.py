@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from sealfed.base.arrays import Tensors
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.methods import selective
 from sealfed.methods.base import Arrays, Learner, Method, Round, clamp_variances
 from sealfed.methods.lora import keep_own_cut

@@ -42,8 +42,13 @@ class Study(Setup):
     def fingerprint(self) -> compatibility.Terms:
         """Digests that sites compare. Frozen tensors count by their first values, in bfloat16."""
         shapes = {name: t.shape for name, t in (self.start.shared | self.start.personal).items()}
+        originals = self.trainer.weights.unquantized()
         frozen = [
-            parameter.detach().flatten()[:4].to("cpu", torch.bfloat16).tolist()
+            originals.get(parameter, parameter)
+            .detach()
+            .flatten()[:4]
+            .to("cpu", torch.bfloat16)
+            .tolist()
             for name, parameter in self.trainer.model.named_parameters()
             if not parameter.requires_grad and "original_module" not in name
         ]

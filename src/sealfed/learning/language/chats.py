@@ -103,7 +103,7 @@ def _is_message(value: Any) -> bool:
 
 def _message(given: Message) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
-    role = str(message.pop("from", None) or message["role"]).lower()
+    role = str(message.pop("from", None) or message["role"]).strip().lower()
     content = message.pop("value", None) if "content" not in message else message["content"]
     if role == "function_call":
         role, content, message["tool_calls"] = "assistant", None, content

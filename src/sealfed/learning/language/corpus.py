@@ -21,9 +21,8 @@ from sealfed.data.file_data import READING, UNSEEN_LABEL
 from sealfed.data.partition import Partition, Parts
 from sealfed.data.readers import sources
 from sealfed.data.schema import Schema
-from sealfed.learning import training
 from sealfed.learning.language import forms
-from sealfed.learning.language.pretrained import BaseModelInfo
+from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.tokens import Encoder
 
 log = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ class Corpus:
 
     @cached_property
     def base(self) -> BaseModelInfo:
-        return BaseModelInfo.open(self._config.model, training.device(self._config.train.device))
+        return BaseModelInfo.open(self._config)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -90,11 +89,7 @@ class Corpus:
     def described(self, schema: Schema) -> Schema:
         config = self._config
         settings = {
-            "model": {
-                "name": self.base.name,
-                "dtype": config.model.dtype,
-                "max_length": self.base.max_length,
-            },
+            "model": self.base.source.as_settings(config) | {"max_length": self.base.max_length},
             "eval": {"max_new_tokens": config.eval.max_new_tokens},
         }
         reading = self.form.model_dump(

@@ -12,14 +12,13 @@ from sealfed.base.wording import suggestion
 from sealfed.config.compatibility import Terms, digest
 from sealfed.config.settings import Config
 from sealfed.data.schema import Schema
-from sealfed.learning import training
-from sealfed.learning.language import attach, lora_state
-from sealfed.learning.language.adapter import Adapter
+from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.classifier import Classifier
 from sealfed.learning.language.corpus import Corpus
 from sealfed.learning.language.generator import TextGenerator
 from sealfed.learning.language.mmlu import MmluBenchmark
-from sealfed.learning.language.pretrained import BaseModelInfo
+from sealfed.learning.pretrained import lora_state
+from sealfed.learning.pretrained.adapter import Adapter
 from sealfed.learning.task import PreparedTask, Setup, SiteIdentity
 
 DEFAULT_RANK = 8
@@ -86,15 +85,7 @@ def first_adapter(
 
 
 def load_trainer(config: Config, base: BaseModelInfo, schema: Schema) -> TextGenerator | Classifier:
-    network, head = base.load(schema.classes)
-    if not config.model.adapter:
-        model = attach.new(network, head, config.model.targets)
-    elif config.model.targets:
-        raise ConfigError("model.adapter brings its own targets. Remove model.targets.")
-    else:
-        model = attach.saved(network, head, config.model.adapter)
-    model.to(training.device(config.train.device))
-    adapter = Adapter(model, config.method, lambda: base.load(schema.classes)[0])
+    adapter = Adapter.on(base, config, schema.classes)
     return (Classifier if schema.classes else TextGenerator)(adapter, base, config, schema)
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from sealfed.config.settings import Config
     from sealfed.learning.language.corpus import Corpus
+    from sealfed.learning.pretrained.source import Base
 
 # The Hub gives every new model an owner. Only these early families have ids without one.
 _OWNERLESS = re.compile(
@@ -35,7 +36,7 @@ class LanguageTask(Task):
     reads_text = is_large = scores_base = True
     estimator = "sealfed.tools.plan.outline"
     attacks = "sealfed.tools.audit.text_attacks"
-    exporter = None
+    exporter = "sealfed.tools.export.merged_folder"
 
     def accepts(self, name: str) -> bool:
         """A Hub id or a model's folder."""
@@ -46,7 +47,8 @@ class LanguageTask(Task):
 
     def model_terms(self, config: Config) -> dict[str, Any]:
         # Each site may keep these where it likes. Their weights are compared instead.
-        return {"model.name": "a language model", "model.adapter": bool(config.model.adapter)}
+        terms = {"model.name": "a language model", "model.adapter": bool(config.model.adapter)}
+        return terms | {"model.revision": None}
 
     def model_folders(self, config: Config) -> list[str]:
         return [name for name in (config.model.name, config.model.adapter) if name]
@@ -71,13 +73,19 @@ class LanguageTask(Task):
 
     def prediction_settings(self, model: SavedModel) -> dict[str, Any]:
         settings = super().prediction_settings(model) | (model.schema.language or {})
-        base = {"name": model.replacement} if model.replacement else {}
+        base = {"name": model.replacement, "revision": None} if model.replacement else {}
         return settings | {"model": settings["model"] | base | {"adapter": model.folder.resolve()}}
 
     def predict(self, model: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:
         from sealfed.learning.language import prediction
 
         return prediction.predict(config, model.schema, table)
+
+    def merged(self, model: SavedModel, config: Config) -> tuple[Any, Base]:
+        """The saved model as one of transformers' own. An adapter is added to whole weights."""
+        from sealfed.learning.language import prediction
+
+        return prediction.merged(config.updated("model", quantization="none"), model.schema)
 
 
 TASK = LanguageTask()

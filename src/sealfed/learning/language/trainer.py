@@ -9,9 +9,9 @@ from sealfed.config.settings import Config
 from sealfed.data.examples import Examples
 from sealfed.data.schema import Schema
 from sealfed.learning.language import calibration, passages
-from sealfed.learning.language.adapter import Adapter
+from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.passages import Passages
-from sealfed.learning.language.pretrained import BaseModelInfo
+from sealfed.learning.pretrained.adapter import Adapter
 from sealfed.learning.training import Trainer
 
 SCORING_ROWS, SCORING_TOKENS = 32, 2048
@@ -31,7 +31,7 @@ class LoraTrainer(Trainer):
         return calibration.observe(self, state, examples, rows)
 
     def precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.base.dtype == torch.bfloat16)
+        return self.base.source.precision()
 
     def micro_batches(self, examples: Passages, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         lengths = [len(row.tokens) for row in examples.at(rows)]

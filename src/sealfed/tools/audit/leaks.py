@@ -18,7 +18,7 @@ from sealfed.base import lowrank
 from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.lowrank import A, B, Factors, Matrix, wide
 from sealfed.config.settings import Config
-from sealfed.learning.language import lora_state
+from sealfed.learning.pretrained import lora_state
 from sealfed.methods.base import Learner
 from sealfed.methods.lora import svd_seed
 from sealfed.protection.requests import MeanRequest, drive

@@ -9,9 +9,8 @@ import torch
 
 from sealfed.config.settings import Config
 from sealfed.data.schema import Schema
-from sealfed.learning import training
 from sealfed.learning.language import setup
-from sealfed.learning.language.pretrained import BaseModelInfo
+from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.rouge import rouge_l
 from sealfed.learning.task import seed_model
 from sealfed.tools.audit import dager, leaks, sparse
@@ -33,7 +32,7 @@ def findings(
 
 def attack(config: Config, transcript: Transcript, number: int, site: str) -> dict[str, Guess]:
     """Run each attack. The arguments hold only what a server has."""
-    base = BaseModelInfo.open(config.model, training.device(config.train.device))
+    base = BaseModelInfo.open(config)
     names = sorted({seen.site for seen in transcript.messages})
     ranks = setup.by_site("rank", config.method.ranks or [setup.DEFAULT_RANK], names, None)
     # The first adapter follows from the seed, and in a classifier from the number of classes too.
@@ -58,7 +57,7 @@ def attack(config: Config, transcript: Transcript, number: int, site: str) -> di
 
 def score(config: Config, guesses: dict[str, Guess], truth: GroundTruth) -> list[Finding]:
     """The blind guess comes last. It is told how many tokens to name, which no attack is."""
-    tokenizer = BaseModelInfo.open(config.model, torch.device("cpu")).tokenizer
+    tokenizer = BaseModelInfo.open(config).tokenizer
     special, examples = set(tokenizer.all_special_ids), _sequences(truth.examples, truth.rows)
     true = {token for example in examples for token in example} - special
     others = [row for each in truth.others for row in _sequences(each, torch.arange(len(each)))]

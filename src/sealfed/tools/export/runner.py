@@ -19,11 +19,13 @@ def export(
 
     A table's or an image's model becomes an ONNX file with one input for each column, by its name,
     and the output `probabilities` or `value`. It holds the encoding and the scaling, and is checked
-    against `predict` before it is written.
+    against `predict` before it is written. A pretrained model becomes a folder that transformers
+    loads, with its adapter merged in.
 
     Args:
         folder: A run's folder, or that of one of its models.
-        out: The .onnx file. For NAME.onnx, the card is NAME.model-card.md.
+        out: The .onnx file. For NAME.onnx, the card is NAME.model-card.md. For a
+            pretrained model, a new folder.
         site: Export this site's personal model in place of the global one.
         model: Replaces the run's model.name, if that has moved or came from Python.
 

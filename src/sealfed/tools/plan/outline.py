@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,12 +18,14 @@ from sealfed.base.arrays import Tensors
 from sealfed.config.settings import Config, DataConfig
 from sealfed.data.examples import Examples
 from sealfed.learning import training
-from sealfed.learning.language import forms, pretrained
+from sealfed.learning.language import forms
+from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.calibration import Activations
 from sealfed.learning.language.corpus import Corpus
 from sealfed.learning.language.passages import Passage, Passages
-from sealfed.learning.language.pretrained import BaseModelInfo
 from sealfed.learning.language.trainer import LoraTrainer
+from sealfed.learning.pretrained import quantization
+from sealfed.learning.pretrained.source import ModelSource, head_of, loading
 from sealfed.runtime.study import Study, StudyDraft
 from sealfed.tools.plan.dry_run import StandIn
 from sealfed.tools.plan.estimator import Estimator
@@ -37,7 +39,9 @@ class LanguageEstimator(Estimator):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._from_config_alone = not is_small_and_local(config.model.name or "")
+        self._from_config_alone = not is_small_and_local(
+            config.model.name or "", config.model.revision
+        )
         if self._from_config_alone:
             self.stand_in = ConfigOnlyStandIn
 
@@ -70,21 +74,19 @@ def _lengths(study: Study) -> list[int]:
     return [len(row.tokens) for site in sites for row in site.train.rows]
 
 
-def is_small_and_local(name: str) -> bool:
+def is_small_and_local(name: str, revision: str | None = None) -> bool:
     """Whether the model is small and already on this machine, so that it can be timed."""
     file = Path(name, "model.safetensors")
     if not Path(name).is_dir():
-        with pretrained.loading("model.name", name):
-            file = Path(str(huggingface_hub.try_to_load_from_cache(name, file.name)))
+        with loading("model.name", name):
+            cached = huggingface_hub.try_to_load_from_cache(name, file.name, None, revision)
+            file = Path(str(cached))
     return file.is_file() and file.stat().st_size < _LARGEST_TO_LOAD
 
 
 def use_config_only(corpus: Corpus, config: Config) -> None:
-    name = config.model.name or ""
-    with pretrained.loading("model.name", name):
-        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    device = training.device(config.train.device)
-    corpus.base = base = _ShapesOnly.sized(name, None, settings, config.model, device)
+    source = replace(ModelSource.of(config), device=torch.device("cpu"))
+    corpus.base = base = _ShapesOnly.sized(source, None, config)
     vars(corpus)["encoder"] = _LengthGuesser(corpus.form, base.max_length)
 
 
@@ -102,9 +104,14 @@ class ConfigOnlyStandIn(StandIn):
 
 def size(trainer: LoraTrainer, config: Config, longest: int) -> dict[str, int]:
     """Parameters, and bytes of memory for training on a batch of the longest examples."""
-    network, width = trainer.network, trainer.base.dtype.itemsize
-    parameters = sum(parameter.numel() for parameter in network.parameters())
+    network, width = trainer.network, trainer.base.source.dtype.itemsize
+    # A quantized weight holds two values in each of its elements.
+    packed = sum(weight.numel() for weight in trainer.adapter.unquantized())
+    parameters = packed + sum(parameter.numel() for parameter in network.parameters())
     trained = sum(parameter.numel() for parameter in trainer.adapter.parameters.values())
+    in_linear = sum(inputs * outputs for inputs, outputs in _linear(trainer))
+    quantized = in_linear if config.model.quantization == "nf4" else 0
+    saved = round(quantized * (width - quantization.BYTES_A_WEIGHT))
     text = network.config.get_text_config()
     tokens = longest * min(config.train.batch_size, config.train.micro_batch_size or 2**20)
     # Backward keeps about one value for each output of a linear layer, and as many again as the
@@ -115,7 +122,7 @@ def size(trainer: LoraTrainer, config: Config, longest: int) -> dict[str, int]:
         kept = kept / text.num_hidden_layers + text.hidden_size * text.num_hidden_layers
     logits = 0 if network.get_output_embeddings() is None else 3 * 4 * text.vocab_size
     memory = {
-        "weights": (parameters - trained) * width,
+        "weights": (parameters - trained) * width - saved,
         "adapter": trained * 4 * (4 if config.train.optimizer == "adamw" else 3),
         "activations": round(tokens * (kept * width + logits)),
     }
@@ -124,7 +131,7 @@ def size(trainer: LoraTrainer, config: Config, longest: int) -> dict[str, int]:
 
 def seconds_for_a_token(trainer: LoraTrainer, device: torch.device) -> float:
     """Forward, from this machine's speed at multiplying matrices. Backward takes as long again."""
-    square = torch.ones(1024, 1024, dtype=trainer.base.dtype, device=device)
+    square = torch.ones(1024, 1024, dtype=trainer.base.source.dtype, device=device)
     float((square @ square)[0, 0])
     started = time.perf_counter()
     float((square @ square @ square)[0, 0])
@@ -133,9 +140,10 @@ def seconds_for_a_token(trainer: LoraTrainer, device: torch.device) -> float:
 
 
 def _linear(trainer: LoraTrainer) -> list[tuple[int, int]]:
-    """Inputs and outputs."""
-    layers = list(trainer.network.base_model.modules())
-    usual = [(each.in_features, each.out_features) for each in layers if type(each) is nn.Linear]
+    """The inputs and outputs of each frozen linear layer."""
+    modules = trainer.network.base_model.modules()
+    layers = [e for e in modules if not any(each.requires_grad for each in e.parameters())]
+    usual = [(e.in_features, e.out_features) for e in layers if isinstance(e, nn.Linear)]
     return usual + [(each.nx, each.nf) for each in layers if isinstance(each, Conv1D)]
 
 
@@ -143,16 +151,15 @@ class _ShapesOnly(BaseModelInfo):
     def load(self, outputs: int | None) -> tuple[Any, list[str]]:
         """Each frozen weight is one zero, seen through a stride of 0."""
         kind = transformers.AutoModelForCausalLM
-        with pretrained.loading("model.name", self.name), torch.device("meta"):
-            settings = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            if outputs:
-                kind, settings.num_labels = transformers.AutoModelForSequenceClassification, outputs
-            model = kind.from_config(settings, trust_remote_code=False)
-        head = pretrained.head_of(model) if outputs else []
+        if outputs:
+            kind = transformers.AutoModelForSequenceClassification
+        with loading("model.name", self.source.name), torch.device("meta"):
+            model = kind.from_config(self.source.settings(outputs), trust_remote_code=False)
+        head = head_of(model) if outputs else []
         zeros: dict[torch.Tensor, nn.Parameter] = {}
         for path, module in model.named_modules():
             for name, old in [*module.named_parameters(recurse=False)]:
-                zero = torch.zeros((), dtype=self.dtype).expand(old.shape)
+                zero = torch.zeros((), dtype=self.source.dtype).expand(old.shape)
                 zero = zero.contiguous() if path.split(".")[0] in head else zero
                 setattr(module, name, zeros.setdefault(old, nn.Parameter(zero)))
             for name, old in [*module.named_buffers(recurse=False)]:

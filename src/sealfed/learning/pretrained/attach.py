@@ -1,22 +1,18 @@
 """Putting a PEFT adapter on a base model: a new one, or one that was saved."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import peft
-import safetensors.torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from sealfed.base.errors import ConfigError
 from sealfed.base.wording import suggestion
-from sealfed.learning.language.pretrained import loading
+from sealfed.config.settings import ModelConfig
+from sealfed.learning.pretrained.source import loading
 
 log = logging.getLogger(__name__)
-
-WEIGHTS_FILE = "adapter_model.safetensors"
 
 _QUERY_AND_VALUE = ("q_proj", "v_proj", "q_lin", "v_lin", "query", "value")
 _FUSED_IN_MAMBA = ["out_proj", "dt_proj"]
@@ -31,7 +27,7 @@ _NOT_PLAIN = (
 )
 
 
-def new(model: Any, head: list[str], wanted: list[str] | None) -> Any:
+def new(model: Any, head: list[str], settings: ModelConfig) -> Any:
     """A PEFT model with a new adapter. By default it targets PEFT's usual layers for the model."""
     linear = _adaptable(model, head)
     endings = sorted({name.rpartition(".")[2] for name in linear})
@@ -40,7 +36,9 @@ def new(model: Any, head: list[str], wanted: list[str] | None) -> Any:
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(
         model.config.model_type, _QUERY_AND_VALUE
     )
-    targets = [name for t in wanted or () for name in (every if t == "all-linear" else [t])]
+    targets = [
+        name for t in settings.targets or () for name in (every if t == "all-linear" else [t])
+    ]
     targets = targets or [name for name in every if name in usual] or every
     for target in targets:
         if not any(_matches(name, [target]) for name in linear):
@@ -53,11 +51,12 @@ def new(model: Any, head: list[str], wanted: list[str] | None) -> Any:
         with_parents = {".".join(name.split(".")[-2:]) for name in linear}
         longer = [name for name in with_parents if _matches(name, targets)]
         targets = sorted({*longer, *(name for name in targets if "." in name)})
-        if wanted:
+        if settings.targets:
             log.warning("The routed experts are no linear layers, and stay as they are.")
     config = peft.LoraConfig(
         task_type="SEQ_CLS" if head else "CAUSAL_LM",
         target_modules=targets,
+        lora_dropout=settings.lora_dropout or 0.0,
         modules_to_save=head or None,
         fan_in_fan_out=any(isinstance(linear[n], Conv1D) for n in linear if _matches(n, targets)),
     )
@@ -65,22 +64,21 @@ def new(model: Any, head: list[str], wanted: list[str] | None) -> Any:
         return peft.get_peft_model(model, config)
 
 
-def saved(model: Any, head: list[str], name: str) -> Any:
-    """A PEFT model with a saved adapter.
-
-    PEFT's own loader would read a pickle, and only warns of tensors that do not fit.
-    """
+def saved(model: Any, head: list[str], settings: ModelConfig) -> Any:
+    """With a saved adapter. PEFT's own loader only warns of tensors that do not fit."""
+    if settings.targets:
+        raise ConfigError("model.adapter brings its own targets. Remove model.targets.")
+    name = settings.adapter or ""
     with loading("model.adapter", name):
-        file = Path(name, WEIGHTS_FILE)
-        if not Path(name).is_absolute() and not Path(name).is_dir():
-            file = Path(huggingface_hub.hf_hub_download(name, WEIGHTS_FILE))
-        stored = safetensors.torch.load_file(file)
+        stored = peft.load_peft_weights(name, "cpu")  # It opens a .bin file as weights only.
         config = peft.PeftConfig.from_pretrained(name)
         _require_plain(config, name)
         if (config.task_type == "SEQ_CLS") != bool(head):
             raise ValueError(f"it is for the task {config.task_type}, and the data is for another.")
         config.inference_mode, config.base_model_name_or_path = False, None
         config.init_lora_weights = True
+        if settings.lora_dropout is not None:
+            config.lora_dropout = settings.lora_dropout
         adapted = peft.get_peft_model(model, config)
         expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
         shapes = [{key: t.shape for key, t in state.items()} for state in (stored, expected)]

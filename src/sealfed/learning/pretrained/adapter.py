@@ -1,21 +1,21 @@
 """One live PEFT adapter that takes on any rank, so that all sites share one frozen base model."""
 
 import copy
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import peft
 import torch
 from peft.tuners import lora
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.lowrank import A, B
-from sealfed.config.method_settings import MethodSettings
-from sealfed.learning.language import lora_state
-from sealfed.learning.language.attach import WEIGHTS_FILE
+from sealfed.config.settings import Config
+from sealfed.learning.pretrained import attach, lora_state, quantization
+from sealfed.learning.pretrained.source import Base
 from sealfed.learning.weights import Snapshot, Weights
 
 _PREFIX, _ACTIVE = "base_model.model.", "default"
@@ -25,21 +25,30 @@ _MOST_COPIED = 2**26  # Frozen values, in a snapshot.
 class Adapter(Weights):
     """Reads and loads the form that `lora_state` describes. It trains in float32 on any base."""
 
-    file = WEIGHTS_FILE
+    file = "adapter_model.safetensors"
 
-    def __init__(self, model: Any, settings: MethodSettings, new_base: Callable[[], Any]) -> None:
-        self.model, self._settings, self._new_base = model, settings, new_base
+    def __init__(self, model: Any, config: Config, base: Base, outputs: int | None) -> None:
+        self.model: Any = model
+        self._settings = config.method
+        self._base, self._outputs = base, outputs
         self._peft_config = model.peft_config[_ACTIVE]
         self.network = model.get_base_model()
         modules = self.network.named_modules()
         self.layers = {name: each for name, each in modules if isinstance(each, lora.LoraLayer)}
         for name, layer in self.layers.items():
-            if not isinstance(layer, lora.Linear) or layer.lora_variant:
+            if not isinstance(layer.get_base_layer(), nn.Linear | Conv1D) or layer.lora_variant:
                 raise ConfigError(f'The adapter on "{name}" is not plain LoRA on a linear layer.')
         self.parameters = self._trainable()
         for parameter in self.parameters.values():
             parameter.data = parameter.data.float()
         self.aliases, self.buffers = {name: [name] for name in self.parameters}, []
+
+    @classmethod
+    def on(cls, base: Base, config: Config, outputs: int | None) -> Self:
+        """Load the base model, with model.adapter or else a new adapter."""
+        network, head = base.load(outputs)
+        model = (attach.saved if config.model.adapter else attach.new)(network, head, config.model)
+        return cls(model.to(base.source.device), config, base, outputs)
 
     def read(self, loaded: Tensors | None = None) -> Tensors:
         state = {name: live.detach().to("cpu", copy=True) for name, live in self.parameters.items()}
@@ -68,6 +77,9 @@ class Adapter(Weights):
         is_large = sum(each.numel() for each in frozen) > _MOST_COPIED
         return Snapshot(self.model, uncopied=frozen if is_large else ())
 
+    def unquantized(self) -> dict[torch.Tensor, torch.Tensor]:
+        return quantization.originals(self.model)
+
     def gradients(self) -> Tensors:
         found = super().gradients()
         scales = {name + B: layer.scaling[_ACTIVE] for name, layer in self.layers.items()}
@@ -84,15 +96,17 @@ class Adapter(Weights):
 
     def module(self, state: Tensors) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
-            model: nn.Module = peft.get_peft_model(self._new_base(), self._config_of(state))
+            base, _ = self._base.load(self._outputs)
+            model: nn.Module = peft.get_peft_model(base.cpu(), self._config_of(state))
         peft.set_peft_model_state_dict(model, self.export(state))
         return model
 
     def save(self, state: Tensors, place: Path) -> None:
         super().save(state, place)
         config = self._config_of(state)
-        config.inference_mode = True
+        config.inference_mode, config.revision = True, self._base.source.revision
         config.save_pretrained(place)
+        self._base.save_preprocessor(place)
 
     def _scale(self, rank: int) -> tuple[float, float]:
         """The scale, and the alpha that gives it."""

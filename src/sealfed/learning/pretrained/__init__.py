@@ -1,0 +1,1 @@
+"""What pretrained text and image models share: loading them, and their LoRA adapters."""
