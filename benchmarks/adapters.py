@@ -13,7 +13,8 @@ from torch import nn
 
 from sealfed import Config, methods
 from sealfed.base import lowrank
-from sealfed.data.examples import PythonData, SiteData
+from sealfed.data.examples import SiteData
+from sealfed.data.python_data import PythonData
 from sealfed.data.schema import Schema
 from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.generator import TextGenerator

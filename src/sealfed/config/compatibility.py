@@ -11,7 +11,6 @@ from typing import Any
 import xxhash
 
 from sealfed.config.loading import DATA_PATHS, flat
-from sealfed.config.registry import plugin_parts
 from sealfed.config.settings import Config
 
 Terms = dict[str, Any]
@@ -58,10 +57,9 @@ def of_run(config: Config) -> Terms:
         terms["the rounds that train.lr_schedule is spread over"] = config.rounds
     if config.model.warm_start:  # Its place may differ. The study's fingerprint has its digest.
         terms["model.warm_start"] = "set"
-    for key in ("model.name", "method.name"):
-        if parts := plugin_parts(terms[key] or ""):
-            code = parts[0].read_bytes().replace(b"\r\n", b"\n")
-            terms[key] = f"{parts[1]}, in a file of digest {xxhash.xxh3_64_hexdigest(code)}"
+    for key, (file, name) in config.plugins().items():
+        code = file.read_bytes().replace(b"\r\n", b"\n")
+        terms[key] = f"{name}, in a file of digest {xxhash.xxh3_64_hexdigest(code)}"
     return terms | config.task.model_terms(config)
 
 

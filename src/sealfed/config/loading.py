@@ -9,7 +9,7 @@ from typing import Any
 
 from sealfed.base.errors import ConfigError
 from sealfed.base.nesting import DEEPEST, TOO_DEEP, is_too_deep
-from sealfed.config.registry import METHODS, model_names, plugin_parts
+from sealfed.config.registry import METHODS, PLUGINS, model_names, plugin_parts
 
 # Overriding one key of a pair removes the other from its section.
 _EXCLUSIVE = {
@@ -23,7 +23,7 @@ _KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
 _DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST}}}")
 
 DATA_PATHS = ("data.path", "data.test", "data.images", "eval.mmlu")
-_NAMES_OR_PATHS = ("model.name", "model.adapter", "model.warm_start", "method.name")
+_NAMES_OR_PATHS = (*PLUGINS, "model.adapter", "model.warm_start")
 
 
 def read(path: Path, kind: str = "config") -> dict[str, Any]:

@@ -48,6 +48,10 @@ TASKS = [
 TEXT_MODELS = ("lstm", "leaf-sent140")
 DIGITS = "sklearn://digits"
 
+# The settings that only a task which `takes_own_code` has, and all that can name a user's file.
+OWN_CODE = ("data.loader", "train.loss", "eval.metrics", "model.options")
+PLUGINS = ("model.name", "method.name", "data.loader", "train.loss", "eval.metrics")
+
 _PLUGIN = re.compile(r"(.+\.py):(\w+)")
 
 

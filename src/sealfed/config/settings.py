@@ -1,6 +1,7 @@
 """A study's settings. docs/config.md describes each key."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -47,6 +48,12 @@ def _known_model(name: str) -> str:
     )
 
 
+def _names_a_function(name: str) -> str:
+    if registry.plugin_parts(name):
+        return name
+    raise ValueError(f'"{name}" is not of the form "file.py:function".')
+
+
 def _count_as_classes(value: object) -> object:
     if type(value) is not int:
         return value
@@ -89,11 +96,13 @@ _Classes = Annotated[
     list[str | bool | int | float], Field(min_length=2), BeforeValidator(_count_as_classes)
 ]
 _Path = Annotated[str, BeforeValidator(_path_as_text)]
+_Plugin = Annotated[str, pydantic.AfterValidator(_names_a_function)]
 
 
 class DataConfig(Section):
     path: _Path | None = None
     test: _Path | None = None
+    loader: _Plugin | None = None
     columns: Names | None = None
     rename: dict[str, str] = {}
     encoding: Annotated[str, pydantic.AfterValidator(_known_encoding)] = "utf-8"
@@ -153,6 +162,7 @@ class ModelConfig(Section):
     name: Annotated[_Path, pydantic.AfterValidator(_known_model)] | None = None
     revision: str | None = None
     quantization: Literal["none", "nf4"] = "none"
+    options: dict[str, pydantic.JsonValue] = {}
     targets: Names | None = None
     lora_dropout: float | None = Field(default=None, ge=0, lt=1)
     adapter: _Path | None = None
@@ -178,6 +188,7 @@ class TrainConfig(Section):
     )
     momentum: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
+    loss: _Plugin | None = None
     class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
     warmup_steps: NonNegativeInt = 0
     lr_schedule: Literal["constant", "cosine", "linear", "exponential"] = "constant"
@@ -199,6 +210,7 @@ class TrainConfig(Section):
 
 class EvalConfig(Section):
     rows: NonNegativeInt | None = None
+    metrics: _Plugin | None = None
     answers: NonNegativeInt = 16
     max_new_tokens: PositiveInt = 64
     mmlu: _Path | None = None
@@ -330,6 +342,8 @@ class Config(Section):
             )
         if self.model.warm_start and self.task.trains == "adapter":
             raise ValueError("To go on from a saved adapter, use model.adapter, not warm_start.")
+        if not self.task.takes_own_code and (keys := list(self.own_code())):
+            raise ValueError(f'{keys[0]} does not apply to the model "{self.model.name}".')
         self.protection.check(sums_adapters=method.trains == "adapter")
         if self.privacy.on and method.clear_steps:
             raise ValueError(
@@ -419,6 +433,15 @@ class Config(Section):
     def updated(self, section: str, **changes: Any) -> Self:
         """A copy with these keys of one section changed. It is not validated again."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
+
+    def own_code(self) -> dict[str, Any]:
+        """Those of data.loader, train.loss, eval.metrics and model.options that are set."""
+        return {key: value for key in registry.OWN_CODE if (value := attrgetter(key)(self))}
+
+    def plugins(self) -> dict[str, tuple[Path, str]]:
+        """For each setting that names a user's own code, the file and the name in it."""
+        names = {key: attrgetter(key)(self) or "" for key in registry.PLUGINS}
+        return {key: parts for key, name in names.items() if (parts := registry.plugin_parts(name))}
 
     def to_toml(self) -> str:
         """The text of a config file with every setting, and absolute paths."""

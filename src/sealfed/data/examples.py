@@ -1,25 +1,20 @@
 """A site's examples, as training reads them."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
-import xxhash
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from sealfed.base import arrays
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError, DataError
-from sealfed.data.agreement.budget import Budget
-from sealfed.data.agreement.secure_sums import Summing
-from sealfed.data.schema import Schema
+from sealfed.data import batches
 from sealfed.protection.encoding.lanes import MOST_SITES
 
-Batch = tuple[torch.Tensor, torch.Tensor]
+Batch = tuple[Any, Any]  # Inputs and targets: each a tensor, or a tuple or a dict of them.
 Inputs = Callable[[torch.Tensor], torch.Tensor]  # From row indices to a batch.
 InputSchema = tuple[dict[str, Any], Tensors]  # The schema's fields for inputs, and their scaling.
 
@@ -41,6 +36,12 @@ class Examples(ABC):
     def targets(self) -> torch.Tensor:
         return torch.cat([self.batch(rows)[1] for rows in torch.arange(len(self)).split(1024)])
 
+    def has_classes(self) -> bool:
+        """Whether each target is one class number. Other targets may be too large to gather."""
+        targets = self.batch(torch.arange(min(1, len(self))))[1]
+        is_vector = isinstance(targets, torch.Tensor) and targets.ndim == 1
+        return is_vector and not targets.is_floating_point()
+
     def subset(self, rows: torch.Tensor) -> "Examples":
         """The examples at these positions."""
         return _Subset(self, rows)
@@ -60,20 +61,21 @@ class _Subset(Examples):
 
 @dataclass
 class InMemory(Examples):
-    inputs: torch.Tensor
+    inputs: Any
     labels: torch.Tensor
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def batch(self, rows: torch.Tensor) -> Batch:
-        return self.inputs[rows], self.labels[rows]
+        return batches.mapped(lambda part: part[rows], self.inputs), self.labels[rows]
 
     def trial_rows(self) -> torch.Tensor:
-        """The extreme labels, which are the ones that a model can lack an output for."""
-        if self.labels.ndim != 1 or self.labels.dtype != torch.int64:
+        """Those of the extreme labels, which a model or a loss is the likeliest not to fit."""
+        if not self.labels.numel():
             return super().trial_rows()
-        return torch.stack([self.labels.argmin(), self.labels.argmax()])
+        sums = self.labels.reshape(len(self), -1).sum(1)
+        return torch.stack([sums.argmin(), sums.argmax()])
 
     def targets(self) -> torch.Tensor:
         return self.labels
@@ -81,14 +83,41 @@ class InMemory(Examples):
 
 @dataclass
 class FromDataset(Examples):
+    """Reads each example only when a batch needs it."""
+
     dataset: Any
+    collate: Callable[[list[Any]], Any] = default_collate
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def batch(self, rows: torch.Tensor) -> Batch:
-        inputs, targets = default_collate([self.dataset[row] for row in rows.tolist()])
-        return inputs, _widened(targets)
+        batch = self.collate([self.dataset[row] for row in rows.tolist()])
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise TypeError(f"a batch is a {type(batch).__name__}, and not (inputs, targets).")
+        return batch[0], batches.mapped(widened, batch[1])
+
+    def targets(self) -> torch.Tensor:
+        return torch.cat([self.batch(rows)[1] for rows in torch.arange(len(self)).split(16)])
+
+    def subset(self, rows: torch.Tensor) -> "FromDataset":
+        return replace(self, dataset=Subset(self.dataset, rows.tolist()))
+
+
+@dataclass
+class RowsOf:
+    """Arrays whose first axis is the examples, as a data set of (input, target) pairs."""
+
+    arrays: Batch
+
+    def __len__(self) -> int:
+        return len(self.arrays[1])
+
+    def __getitem__(self, row: int) -> Any:
+        def copied(array: Any) -> Any:
+            return array[row] if isinstance(array, torch.Tensor) else np.array(array[row])
+
+        return batches.mapped(copied, self.arrays)
 
 
 @dataclass
@@ -130,15 +159,16 @@ def pooled(parts: Sequence[Any]) -> Examples:
     if all(isinstance(part, TableSubset) for part in parts):
         rows = torch.cat([part.rows for part in parts])
         return TableSubset(parts[0].inputs, parts[0].labels, rows)
-    if all(isinstance(part, InMemory) for part in parts):
+    if all(isinstance(p, InMemory) and isinstance(p.inputs, torch.Tensor) for p in parts):
         return InMemory(torch.cat([p.inputs for p in parts]), torch.cat([p.labels for p in parts]))
-    return FromDataset(ConcatDataset(map(_as_dataset, parts)))
+    lazy = list(map(_as_dataset, parts))
+    return FromDataset(ConcatDataset(part.dataset for part in lazy), lazy[0].collate)
 
 
-def _as_dataset(part: Any) -> Any:
+def _as_dataset(part: Any) -> FromDataset:
     if isinstance(part, _Subset):
-        return Subset(_as_dataset(part.whole), part.rows.tolist())
-    return TensorDataset(part.inputs, part.labels) if isinstance(part, InMemory) else part.dataset
+        return _as_dataset(part.whole).subset(part.rows)
+    return FromDataset(RowsOf((part.inputs, part.labels))) if isinstance(part, InMemory) else part
 
 
 def check_sites(sites: Collection[str], min_sites: int) -> None:
@@ -154,95 +184,7 @@ def check_sites(sites: Collection[str], min_sites: int) -> None:
             raise DataError(f"A site's name must be text, not {name!r}.")
 
 
-class PythonData:
-    """Each site is (train, test). Each of those is (inputs, targets) or a Dataset of such pairs."""
-
-    def __init__(self, sites: Mapping[str, Any], count_classes: bool) -> None:
-        self._sites, self.schema = _from_python(sites, count_classes)
-        self.names, self.left_out = list(self._sites), Counter[str]()
-        self.terms: dict[str, Any] = {}
-
-    def size(self, name: str) -> int:
-        return len(self._sites[name].train)
-
-    def digest(self, name: str) -> str:
-        """A Dataset may augment its inputs at random, so its targets stand for its rows."""
-        content = xxhash.xxh3_128()
-        for part in filter(len, (self._sites[name].train, self._sites[name].test)):
-            for tensor in [part.targets(), *([part.inputs] if isinstance(part, InMemory) else [])]:
-                content.update(arrays.to_numpy(tensor.contiguous()).data)
-        return content.hexdigest()
-
-    def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
-        yield from ()
-        if budget and self.schema.classes and self._rows_of_last_class < 2:
-            raise DataError(
-                f"Only one example has the highest class, {self.schema.classes - 1}, so under "
-                "differential privacy the model's size would show that it is there. Pass a model "
-                "that fixes its own number of outputs."
-            )
-        return self.schema, {}
-
-    @cached_property
-    def _rows_of_last_class(self) -> int:
-        parts = (part for site in self._sites.values() for part in (site.train, site.test))
-        last = (self.schema.classes or 0) - 1
-        return sum(int((part.targets() == last).sum()) for part in parts if len(part))
-
-    def disclosed(self) -> dict[str, list[str]]:
-        return {}
-
-    def described(self, schema: Schema) -> Schema:
-        return schema
-
-    def examples(self, schema: Schema) -> dict[str, SiteData]:
-        return self._sites
-
-
-def _from_python(
-    sites: Mapping[str, Any], count_classes: bool
-) -> tuple[dict[str, SiteData], Schema]:
-    found = {}
-    for name, pair in sites.items():
-        try:
-            train, test = pair
-            found[name] = SiteData(_examples(train), _examples(test))
-        except (KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-            raise DataError(
-                f'Site "{name}" must be (train, test), each a pair (inputs, targets) or a Dataset '
-                f"of such pairs; test may be None. Reading it gave: {error}"
-            ) from error
-        if not len(found[name].train):
-            raise DataError(f'Site "{name}" has no training examples.')
-    if not found:
-        raise DataError("sites is empty.")
-    parts = [part for site in found.values() for part in (site.train, site.test) if len(part)]
-    inputs, targets = parts[0].batch(torch.arange(1))
-    classes = None
-    if count_classes and targets.ndim == 1 and not targets.is_floating_point():
-        classes = 1 + max(int(part.targets().max()) for part in parts)
-    return found, Schema(tuple(inputs.shape[1:]), classes)
-
-
-def _examples(source: Any) -> Examples:
-    if source is None:
-        return InMemory(torch.empty(0), torch.empty(0))
-    if type(source) is TensorDataset:
-        source = source.tensors
-    pair = isinstance(source, tuple | list) and all(hasattr(part, "shape") for part in source)
-    if pair and source:
-        inputs, targets = map(torch.as_tensor, source)
-        if len(inputs) != len(targets):
-            raise ValueError(f"{len(inputs)} inputs, but {len(targets)} targets.")
-        return InMemory(inputs, _widened(targets))
-    examples = FromDataset(source)
-    if len(examples):
-        if not isinstance(source[0], tuple | list):
-            raise TypeError(f"the first example is a {type(source[0]).__name__}, not a pair.")
-        examples.batch(examples.trial_rows())
-    return examples
-
-
-def _widened(targets: torch.Tensor) -> torch.Tensor:
+def widened(targets: Any) -> Any:
     """torch's losses take class numbers as int64 only."""
-    return targets if targets.is_floating_point() else targets.long()
+    is_whole = isinstance(targets, torch.Tensor) and not targets.is_floating_point()
+    return targets.long() if is_whole else targets

@@ -19,6 +19,7 @@ from sealfed.data.cells import Column
 from sealfed.data.examples import SiteData, TableSubset
 from sealfed.data.hashed_text import TextInputs
 from sealfed.data.images import ImageInputs
+from sealfed.data.python_tables import PythonTables
 from sealfed.data.readers import sources
 from sealfed.data.schema import Schema
 from sealfed.data.tables import TabularInputs
@@ -39,14 +40,16 @@ class FileData:
 
     needs_label = True
 
-    def __init__(self, config: Config, own: str | None = None) -> None:
+    def __init__(
+        self, config: Config, own: str | None = None, given: PythonTables | None = None
+    ) -> None:
         data, label = config.data, config.data.label_column
         named = [*(data.features or ()), *(data.ignore or ()), *(data.categories or ())]
         named += [*data.levels, *data.ranges, *(data.text or ())]
         if isinstance(data.missing, dict):
             named += set(data.missing) - {"*"}
         named += filter(None, [data.time])
-        tables = partition.read(data, [label, *named])
+        tables = given.read([label, *named]) if given else partition.read(data, [label, *named])
         has_label = self.needs_label or bool(data.label) or label in tables[0].rows
         sources.require(tables[0].rows, [label, *named] if has_label else named)
         self.pool = partition.divide(tables, config, label if has_label else None, own)

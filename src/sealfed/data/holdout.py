@@ -58,9 +58,8 @@ def _folds(site: SiteData, name: str, config: Config) -> list[SiteData]:
 def _places(examples: Examples, seed: int) -> torch.Tensor:
     """Each example's place in a random order, class by class, so every nth is a fair sample."""
     order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(seed))
-    targets = examples.targets()
-    if targets.ndim == 1 and not targets.is_floating_point():
-        order = order[targets[order].argsort(stable=True)]
+    if examples.has_classes():
+        order = order[examples.targets()[order].argsort(stable=True)]
     return order.argsort()
 
 

@@ -4,7 +4,8 @@ import copy
 import inspect
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -97,19 +98,24 @@ def takes(builder: Builder, argument: str) -> bool:
     return argument in inspect.signature(builder).parameters
 
 
-def build(builder: Builder, schema: Schema) -> nn.Module:
-    """The builder is passed `shape`, `classes` and `vocabulary`, if it has such arguments."""
+def build(builder: Builder, schema: Schema, options: Mapping[str, Any] | None = None) -> nn.Module:
+    """The builder gets `shape`, `classes` and `vocabulary` if it takes them, and model.options."""
+    options = copy.deepcopy(dict(options or {}))
+    if builder in BUILT_IN.values() and not schema.shape:
+        raise ConfigError("A built-in model takes one tensor as its input. Pass your own model.")
     if builder in BUILT_IN.values() and takes(builder, "vocabulary") != (schema.kind == "text"):
         raise ConfigError("Text needs the model lstm or leaf-sent140, and those take nothing else.")
-    if schema.classes is None and takes(builder, "classes"):
+    if schema.classes is None and takes(builder, "classes") and "classes" not in options:
         raise ConfigError(
             "The model is a classifier, but the targets are not class numbers. "
             "Give integer targets, or pass your own model and loss."
         )
     offered: dict[str, object] = {"shape": schema.shape, "classes": schema.classes}
     offered |= {"vocabulary": schema.vocabulary} if schema.vocabulary else {}
+    arguments = {name: value for name, value in offered.items() if takes(builder, name)}
+    arguments |= {"options": options} if takes(builder, "options") else options
     try:
-        model = builder(**{name: value for name, value in offered.items() if takes(builder, name)})
+        model = builder(**arguments)
         # The builder may hand out an object that its owner still uses.
         model = copy.deepcopy(model)
     except Exception as error:

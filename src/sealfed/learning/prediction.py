@@ -13,7 +13,7 @@ from torch import nn
 from sealfed.base.errors import ConfigError, DataError
 from sealfed.config.settings import Config
 from sealfed.data import file_data, predictions, scaling
-from sealfed.learning import models, training
+from sealfed.learning import losses, models, training
 from sealfed.learning.task import SavedModel
 
 _VALUES_AT_ONCE = 2**17
@@ -26,7 +26,8 @@ def load(saved: SavedModel) -> nn.Module:
         raise ConfigError(
             "This run's model came from Python. Give it again, with --model or model=."
         )
-    network = models.build(models.resolve(source), schema)
+    options = saved.card.get("own_code", {}).get("model", {}).get("options")
+    network = models.build(models.resolve(source), schema, options)
     try:
         network.load_state_dict(safetensors.torch.load_file(place / "model.safetensors"))
     except (RuntimeError, SafetensorError) as error:
@@ -54,7 +55,7 @@ class Pipeline(nn.Module):
         if self._schema.target:
             moments = torch.tensor(self._schema.target, dtype=torch.float64)
             return outputs.double().reshape(-1, 1) * moments[1] + moments[0]
-        return outputs.float().softmax(1)[:, : len(self._schema.labels or [])]
+        return losses.two_classes(outputs).float().softmax(1)[:, : len(self._schema.labels or [])]
 
 
 def predict(saved: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:
@@ -70,4 +71,4 @@ def predict(saved: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFr
         )
     if schema.target:
         return predictions.quantities(torch.cat(parts), *schema.target)
-    return predictions.classes(torch.cat(parts), schema.labels or [])
+    return predictions.classes(losses.two_classes(torch.cat(parts)), schema.labels or [])

@@ -7,21 +7,29 @@ import torch
 from torch import nn
 
 from sealfed.base.errors import ConfigError
-from sealfed.config.settings import TrainConfig
-from sealfed.data.examples import Examples
+from sealfed.config import plugins
+from sealfed.config.settings import Config, TrainConfig
+from sealfed.data import batches
+from sealfed.data.examples import Examples, FromDataset
 from sealfed.data.schema import Schema
-from sealfed.learning import metrics, training
+from sealfed.learning import losses, metrics, training
+from sealfed.learning.own_metrics import Metrics, OwnMetrics
 from sealfed.learning.training import Scores, Sums, Trainer
 from sealfed.learning.weights import Weights
 
-Loss = Callable[[Any, torch.Tensor], torch.Tensor]
+Loss = Callable[[Any, Any], torch.Tensor]
 
 _SCORING_BATCH = 128
 
 
 class Supervised(Trainer):
     def __init__(
-        self, model: nn.Module, config: TrainConfig, loss: Loss | None, schema: Schema
+        self,
+        model: nn.Module,
+        config: TrainConfig,
+        loss: Loss | None,
+        schema: Schema,
+        own_metrics: Metrics | None = None,
     ) -> None:
         super().__init__(Weights(model.to(training.device(config.device))), config, schema)
         if loss and config.class_weights:
@@ -29,7 +37,9 @@ class Supervised(Trainer):
                 "train.class_weights is for the built-in loss. Weigh classes in yours."
             )
         self._target, self.loss_by_row = schema.target, loss is None
-        self._loss: Loss = loss or (_huber if schema.target else nn.functional.cross_entropy)
+        self._loss: Loss = loss or (losses.huber if schema.target else losses.default)
+        self._own_metrics = OwnMetrics(own_metrics) if own_metrics else None
+        self._reads_logits = len(schema.labels or ()) == 2 or losses.reads_logits(self._loss)
         if isinstance(loss, nn.Module):
             loss.to(self.device)
         self._dtype = next(iter(self.weights.parameters.values())).dtype
@@ -38,32 +48,45 @@ class Supervised(Trainer):
     @torch.no_grad()
     def check_examples(self, examples: Examples) -> None:
         self.model.eval()
-        inputs, targets = self._place(examples, examples.trial_rows())
+        rows = examples.trial_rows()
+        inputs, targets = self._place(examples, rows)
         outputs = self.model(inputs)
         float(self._loss(outputs, targets))
-        self._classes = outputs.shape[1] if _are_class_scores(outputs, targets) else 0
+        classified = self._classified(outputs, targets)
+        self._classes = classified[0].shape[1] if classified else 0
+        self._own_sums(outputs, targets, len(rows))
 
     def losses(self, examples: Examples, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         for part in self._split(rows, self._config.micro_batch_size or len(rows)):
             inputs, targets = self._place(examples, part)
             outputs = self.model(inputs)
             if self.class_weights is not None:
-                yield self.class_loss(outputs, targets) / len(rows)
+                yield self.class_loss(losses.two_classes(outputs), targets) / len(rows)
             else:
                 loss = self._loss(outputs, targets)
                 yield loss if len(part) == len(rows) else loss * (len(part) / len(rows))
 
     def _sums(self, examples: Examples, rows: torch.Tensor, final: bool) -> Sums:
-        loss, found, wanted = 0.0, [torch.empty(0, self._classes or 1)], []
-        size = self._config.micro_batch_size or max(_SCORING_BATCH, self._config.batch_size)
-        for part in filter(len, rows.split(size)):
+        loss, count, found, wanted = 0.0, 0, [torch.empty(0, self._classes or 1)], []
+        own = self._own_metrics.zeros() if self._own_metrics else 0
+        # A data set's examples may be so large that only a training batch of them fits.
+        size = max(
+            self._config.batch_size, 0 if isinstance(examples, FromDataset) else _SCORING_BATCH
+        )
+        for part in filter(len, rows.split(self._config.micro_batch_size or size)):
             inputs, targets = self._place(examples, part)
-            outputs = self.model(inputs)
-            loss += float(self._loss(outputs, targets)) * len(part)
-            if self._classes or self._target:
+            outputs, scored = self.model(inputs), len(part)
+            if self._classes and (classified := self._classified(outputs, targets)):
+                found.append(classified[0].cpu())
+                wanted.append(classified[1].cpu())
+                scored = len(wanted[-1])
+            elif self._target:
                 found.append(outputs.reshape(len(part), -1).cpu())
                 wanted.append(targets.cpu())
-        sums: Sums = {"count": len(rows), "loss": loss}
+            if scored and not losses.are_all_ignored(targets):
+                loss, count = loss + float(self._loss(outputs, targets)) * scored, count + scored
+            own = own + self._own_sums(outputs, targets, len(part))
+        sums: Sums = {"count": count, "loss": loss} | ({"own": own} if self._own_metrics else {})
         if self._target:
             return sums | metrics.error_sums(
                 torch.cat(found), torch.cat([found[0], *wanted]), final
@@ -76,22 +99,40 @@ class Supervised(Trainer):
 
     def _scores(self, sums: Mapping[str, Any], loss: float | None) -> Scores:
         if self._target:
-            return metrics.error_scores(sums, self._target[1])
-        return metrics.class_scores(sums)
+            scores = metrics.error_scores(sums, self._target[1])
+        else:
+            scores = metrics.class_scores(sums)
+        return self._own_metrics.added_to(scores, sums["own"]) if self._own_metrics else scores
 
-    def _place(self, examples: Examples, rows: torch.Tensor) -> list[torch.Tensor]:
-        return [
-            tensor.to(self.device, self._dtype if tensor.is_floating_point() else tensor.dtype)
-            for tensor in examples.batch(rows)
-        ]
+    def _classified(self, outputs: Any, targets: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """A classifier's logits and labels, without the rows whose label a loss ignores."""
+        are_tensors = isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)
+        if self._target or not are_tensors:
+            return None
+        if self._reads_logits and outputs.numel() == targets.numel() == len(targets):
+            losses.require_logit(self.model)
+            outputs, targets = losses.two_classes(outputs), targets.flatten().round().long()
+        if not (targets.ndim == 1 and outputs.ndim == 2 and outputs.shape[1] > 1):
+            return None
+        known = (targets >= 0) & (targets < outputs.shape[1])
+        return None if targets.is_floating_point() else (outputs[known], targets[known])
+
+    def _own_sums(self, outputs: Any, targets: Any, rows: int) -> Any:
+        if not self._own_metrics:
+            return 0
+        if self._target:  # In the label's own unit, as the built-in scores are.
+            mean, std = self._target
+            outputs, targets = outputs.double() * std + mean, targets.double() * std + mean
+        return self._own_metrics.sums(outputs, targets, rows)
+
+    def _place(self, examples: Examples, rows: torch.Tensor) -> Any:
+        return batches.placed(examples.batch(rows), self.device, self._dtype)
 
 
-def _huber(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """With squared errors, plain SGD diverges on the outliers that real tables have."""
-    return nn.functional.huber_loss(outputs.reshape(targets.shape), targets)
-
-
-def _are_class_scores(outputs: Any, targets: torch.Tensor) -> bool:
-    one_label_each = targets.ndim == 1 and not targets.is_floating_point()
-    matrix = isinstance(outputs, torch.Tensor) and outputs.ndim == 2
-    return one_label_each and matrix and outputs.shape[1] > 1
+def own_functions(config: Config, loss: Any, metrics: Any) -> tuple[Loss | None, Metrics | None]:
+    """The loss and the metrics that were given from Python, or else that the config names."""
+    loss, metrics = loss or config.train.loss, metrics or config.eval.metrics
+    return (
+        plugins.function(loss, "train.loss") if loss else None,
+        plugins.function(metrics, "eval.metrics") if metrics else None,
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sealfed.config.registry import TEXT_MODELS, plugin_parts
 from sealfed.learning.task import PreparedTask, SavedModel, Setup, Task, TaskInputs
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sealfed.config.settings import Config
     from sealfed.data.schema import Schema
     from sealfed.learning.models import Builder
+    from sealfed.learning.own_metrics import Metrics
     from sealfed.learning.supervised import Loss
 
 _TEXT_TRAINING = {"optimizer": "adamw", "lr": 0.003}  # An LSTM learns next to nothing by SGD.
@@ -23,6 +24,7 @@ _TEXT_TRAINING = {"optimizer": "adamw", "lr": 0.003}  # An LSTM learns next to n
 class SupervisedTask(Task):
     models = ("mlp", "cnn", "leaf-femnist", "leaf-celeba", *TEXT_MODELS)
     attacks = "sealfed.tools.audit.input_attacks"
+    takes_own_code = True
 
     def accepts(self, name: str) -> bool:
         return name in self.models or bool(plugin_parts(name))
@@ -32,18 +34,32 @@ class SupervisedTask(Task):
 
     def prepare(self, config: Config, inputs: TaskInputs) -> PreparedTask:
         from sealfed.learning import models
+        from sealfed.learning.supervised import own_functions
 
         source = config.model.name if inputs.model is None else inputs.model
         builder = None if source is None else models.resolve(source)
         if inputs.model is not None:
             config = config.updated("model", name=None)
-        local_data = self.load_data(config, inputs, not builder or models.takes(builder, "classes"))
-        return PreparedTask(config, local_data, partial(_build, builder, inputs.loss))
+        config = config.updated("train", loss=None) if inputs.loss else config
+        config = config.updated("eval", metrics=None) if inputs.metrics else config
+        loss, metrics = own_functions(config, inputs.loss, inputs.metrics)
+        needs_classes = not builder or models.takes(builder, "classes")
+        needs_classes &= "classes" not in config.model.options
+        local_data = self.load_data(config, inputs, needs_classes)
+        return PreparedTask(config, local_data, partial(_build, builder, loss, metrics))
 
     def predict(self, model: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:
         from sealfed.learning import prediction
 
         return prediction.predict(model, config, table)
+
+    def evaluate(
+        self, model: SavedModel, config: Config, table: pd.DataFrame, label: str
+    ) -> dict[str, Any]:
+        from sealfed.learning import evaluation
+
+        found = super().evaluate(model, config, table, label)
+        return evaluation.with_own_scores(found, model, config, table, label)
 
     def exportable(self, model: SavedModel) -> nn.Module:
         from sealfed.learning import prediction
@@ -51,7 +67,13 @@ class SupervisedTask(Task):
         return prediction.Pipeline(model).eval()
 
 
-def _build(builder: Builder | None, loss: Loss | None, config: Config, schema: Schema) -> Setup:
+def _build(
+    builder: Builder | None,
+    loss: Loss | None,
+    metrics: Metrics | None,
+    config: Config,
+    schema: Schema,
+) -> Setup:
     from sealfed.learning import models
     from sealfed.learning.supervised import Supervised
 
@@ -61,7 +83,8 @@ def _build(builder: Builder | None, loss: Loss | None, config: Config, schema: S
     chosen = config.train.model_fields_set & _TEXT_TRAINING.keys() or config.train.momentum
     if config.model.name in TEXT_MODELS and not chosen:
         config = config.updated("train", **_TEXT_TRAINING)
-    return Setup(config, Supervised(models.build(builder, schema), config.train, loss, schema))
+    model = models.build(builder, schema, config.model.options)
+    return Setup(config, Supervised(model, config.train, loss, schema, metrics))
 
 
 TASK = SupervisedTask()

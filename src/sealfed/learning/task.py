@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from sealfed.base import seeds
 from sealfed.base.errors import ConfigError
+from sealfed.config.loading import merged
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,9 +69,10 @@ class SiteIdentity:
 class TaskInputs:
     """What a study is given besides its config."""
 
-    model: Any = None  # These three are the arguments of `sealfed.run`.
+    model: Any = None  # These four are arguments of `sealfed.run`.
     sites: Mapping[str, Any] | None = None
     loss: Any = None
+    metrics: Any = None
     identity: SiteIdentity | None = None  # None in a simulation.
 
     @property
@@ -101,6 +103,8 @@ class SavedModel:
     card: dict[str, Any]  # The contents of model.json.
     schema: Schema
     replacement: Any  # The `model=` of `sealfed.predict`, if any.
+    loss: Any = None  # These two are arguments of `sealfed.evaluate`.
+    metrics: Any = None
 
 
 class Task(ABC):
@@ -114,6 +118,7 @@ class Task(ABC):
     has_model = True
     is_exact = False  # Whether it publishes exact statistics, which need one set of sites.
     tables: tuple[str, ...] = ()  # The files that `publish` writes in a run's folder.
+    takes_own_code = False  # Whether it uses a loader, a loss, metrics and model.options.
     reads_text = False  # Whether every cell of a table is read as text.
     is_large = False  # Whether one run fills the memory and every core.
     scores_base = False  # Whether the model is scored before the first round too.
@@ -161,13 +166,9 @@ class Task(ABC):
         self, config: Config, inputs: TaskInputs, count_classes: bool = False
     ) -> LocalData:
         """`count_classes` is for tensors from Python, if the model needs their number."""
-        if inputs.sites is not None:
-            from sealfed.data.examples import PythonData
+        from sealfed.data import local_data
 
-            return PythonData(inputs.sites, count_classes)
-        from sealfed.data.file_data import FileData
-
-        return FileData(config, inputs.own_name)
+        return local_data.read(config, inputs.sites, inputs.own_name, count_classes)
 
     @abstractmethod
     def prepare(self, config: Config, inputs: TaskInputs) -> PreparedTask:
@@ -179,7 +180,7 @@ class Task(ABC):
 
     def prediction_settings(self, model: SavedModel) -> dict[str, Any]:
         """The config that `predict` is given, before the user's overrides."""
-        return {"data": model.schema.reading}
+        return merged({"data": model.schema.reading}, model.card.get("own_code", {}))
 
     @abstractmethod
     def predict(self, model: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:

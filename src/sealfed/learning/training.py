@@ -15,6 +15,7 @@ from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.wording import listed, loosely
 from sealfed.config.settings import TrainConfig
+from sealfed.data import generators
 from sealfed.data.examples import Examples
 from sealfed.data.schema import Schema
 from sealfed.learning import layers, optimizers, schedules
@@ -90,10 +91,9 @@ class Trainer(ABC):
         return nn.functional.cross_entropy(logits, labels, weights, reduction="sum")
 
     def seed(self, seed: int) -> None:
+        generators.seed_all(seed)
         # torch.manual_seed also prepares each kind of accelerator, which takes milliseconds.
-        if self.device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
+        if self.device.type != "cpu":
             torch.manual_seed(seed)
 
     def train(self, start: Tensors, examples: Examples, options: TrainingOptions) -> Tensors:

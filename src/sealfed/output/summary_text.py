@@ -144,11 +144,15 @@ def of_disclosed(disclosed: Mapping[str, list[str]]) -> Rows:
         yield title, "no label or category"
 
 
-def score(scores: Mapping[str, float | None] | None, brief: bool = False) -> str:
+def score(scores: Mapping[str, Any] | None, brief: bool = False) -> str:
     if scores is None:
         return "no score"
-    shown = [
-        form.format(scores[key]) for key, form in _SCORES.items() if scores.get(key) is not None
+    own = scores.get("own_metrics", ())
+    shown = [f"{key} {scores[key]:.4g}" for key in own if scores[key] is not None]
+    shown += [
+        form.format(scores[key])
+        for key, form in _SCORES.items()
+        if scores.get(key) is not None and key not in own
     ]
     if scores.get("loss", 0) is None:
         shown.append("loss not finite")

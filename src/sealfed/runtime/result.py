@@ -2,6 +2,8 @@
 
 import shutil
 from dataclasses import asdict, dataclass, field
+from functools import reduce
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import nn
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.files import writing
+from sealfed.config import loading
 from sealfed.config.settings import Config
 from sealfed.data import scaling
 from sealfed.data.schema import Schema
@@ -91,6 +94,9 @@ class Result:
         """Write each model with all that `predict` needs, so that its folder can be moved."""
         card = {"format": FORMAT, "model": self.config.model.name, **asdict(self.schema)}
         card["scaling"] = {name: part.tolist() for name, part in self.scaling.items()} or None
+        if own_code := self.config.own_code():
+            settings = reduce(loading.merged, starmap(loading.nested, own_code.items()))
+            card["own_code"] = loading.anchored(settings, Path())
         places = {site: folder.path / "sites" / name for site, name in folder.names.items()}
         for site, place in [(None, folder.path / "global"), *places.items()]:
             if (state := self.tensors(site)) is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sealfed.data import generators
 from sealfed.learning.dp.account import Spending
 from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.reports import run_report
@@ -28,7 +29,8 @@ def deterministic() -> Iterator[None]:
     """Training that repeats bit for bit, and leaves the caller's random state alone."""
     cudnn = torch.backends.cudnn
     exact = cudnn.flags(cudnn.enabled, deterministic=True, allow_tf32=cudnn.allow_tf32)
-    with torch.random.fork_rng(range(torch.cuda.device_count())), exact, torch.enable_grad():
+    forked = torch.random.fork_rng(range(torch.cuda.device_count()))
+    with forked, generators.restored(), exact, torch.enable_grad():
         yield
 
 

@@ -14,12 +14,13 @@ import torch
 from sealfed import methods
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError, DataError, explain
-from sealfed.config import compatibility
+from sealfed.config import compatibility, plugins
 from sealfed.config.settings import Config
 from sealfed.data import examples, holdout, scaling
 from sealfed.data.examples import Examples, SiteData
 from sealfed.data.schema import Schema
 from sealfed.learning import layers, models
+from sealfed.learning.own_metrics import Metrics
 from sealfed.learning.supervised import Loss
 from sealfed.learning.task import LocalData, Setup, SiteIdentity, TaskInputs, seed_model
 from sealfed.learning.training import Trainer
@@ -128,6 +129,7 @@ class StudyDraft:
         return self.study
 
 
+@plugins.each_file_once()
 def prepare(
     config: Config,
     model: models.Builder | None = None,
@@ -135,9 +137,12 @@ def prepare(
     loss: Loss | None = None,
     method: methods.MethodSource | None = None,
     identity: SiteIdentity | None = None,
+    metrics: Metrics | None = None,
 ) -> StudyDraft:
     """Read the data and choose the task and the method. Without `identity`, for a simulation."""
-    given = {"model": model, "sites": sites, "loss": loss, "method": method}
+    given = {"model": model, "sites": sites, "loss": loss, "method": method, "metrics": metrics}
+    if metrics is not None and not config.task.takes_own_code:
+        raise ConfigError(f'metrics= does not apply to the model "{config.model.name}".')
     chosen = methods.resolve(method or config.method.name)
     if method is not None:
         config = _checked_for(config, chosen)
@@ -146,7 +151,7 @@ def prepare(
     if chosen.pools:
         config = config.updated("train", workers=1)  # Each worker would repeat the training.
     # In a simulation only the data tells how many sites there are, so min_sites is fitted after.
-    inputs = TaskInputs(model=model, sites=sites, loss=loss, identity=identity)
+    inputs = TaskInputs(model=model, sites=sites, loss=loss, metrics=metrics, identity=identity)
     prepared, local_data, build = config.task.prepare(
         config if identity else config.resolved(sites=2), inputs
     )

@@ -41,8 +41,16 @@ class OpenModel:
             return place.parent.parent
         return place.parent if place.name == "global" else None
 
+    def require_columns(self) -> None:
+        if not self.saved.schema.features:
+            raise ConfigError(
+                "This run's data came from Python, so it has no columns to read. "
+                "Load its model.safetensors into your model, and call that."
+            )
+
     def read(self, rows: Any, *more_columns: str) -> LoadedTable:
         """A path or a table from Python. It must hold the model's inputs and `more_columns`."""
+        self.require_columns()
         schema = self.saved.schema
         names = [*(schema.features or []), *more_columns]
         if isinstance(rows, str | Path):
@@ -69,17 +77,16 @@ class OpenModel:
 
 
 def open_model(
-    folder: str | Path, site: str | None, model: str | Builder | None, overrides: Iterable[str] = ()
+    folder: str | Path,
+    site: str | None,
+    model: str | Builder | None,
+    overrides: Iterable[str] = (),
+    **functions: Any,
 ) -> OpenModel:
-    """The arguments are those of `sealfed.predict`."""
+    """The arguments are those of `sealfed.predict`, and the loss and metrics of `evaluate`."""
     place = _model_folder(Path(folder), site)
     card, schema = _card(place / CARD)
-    if not schema.features:
-        raise ConfigError(
-            "This run's data came from Python, so it has no columns to read. "
-            "Load its model.safetensors into your model, and call that."
-        )
-    saved = SavedModel(place, card, schema, model)
+    saved = SavedModel(place, card, schema, model, **functions)
     tasks = registry.tasks()
     task = next((task for task in tasks[1:] if task.saved(saved)), tasks[0])
     return OpenModel(saved, task, Config.changed(task.prediction_settings(saved), overrides))

@@ -1,16 +1,15 @@
 """DP-SGD (Abadi et al. 2016) on Opacus: Poisson batches, clipped gradients and Gaussian noise."""
 
 import logging
-import random
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import torch
 from torch import nn
 
 from sealfed.config.settings import Config
+from sealfed.data import generators
 from sealfed.data.examples import Examples, FromDataset, InMemory
 from sealfed.learning.dp import noise
 from sealfed.learning.dp.account import Account
@@ -73,8 +72,7 @@ def gradients(
             parameter.grad = total.div_(batch).to(parameter.dtype)
 
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(generators.restored())
         if hooked:
             stack.callback(GradSampleModule(trainer.model, strict=False).to_standard_module)
             stack.enter_context(warnings.catch_warnings())
@@ -141,16 +139,10 @@ def _by_hooks(
 def _each_with_its_own_seed(trainer: Trainer, rows: torch.Tensor) -> Iterator[torch.Tensor]:
     """With one random stream, adding an example would change the others' dropout."""
     for index, seed in enumerate(noise.seeds(len(rows))):
-        _seed(trainer, seed)
+        trainer.seed(seed)
         yield rows[index : index + 1]
     # What is drawn next, as by a method's penalty, must not show how much the examples drew.
-    _seed(trainer, *noise.seeds(1))
-
-
-def _seed(trainer: Trainer, seed: int) -> None:
-    trainer.seed(seed)
-    random.seed(seed)
-    np.random.seed(divmod(seed, 2**32))
+    trainer.seed(*noise.seeds(1))
 
 
 def _supports_hooks(trainer: Trainer) -> bool:

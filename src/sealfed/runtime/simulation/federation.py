@@ -12,6 +12,7 @@ from sealfed.base.errors import ConfigError, FederationError, explain
 from sealfed.config import compatibility
 from sealfed.config.settings import Config
 from sealfed.learning.models import Builder
+from sealfed.learning.own_metrics import Metrics
 from sealfed.learning.supervised import Loss
 from sealfed.methods import MethodSource
 from sealfed.output.checkpoints import Checkpoint
@@ -37,6 +38,7 @@ def run(
     model: Builder | None = None,
     sites: Mapping[str, Any] | None = None,
     loss: Loss | None = None,
+    metrics: Metrics | None = None,
     method: MethodSource | None = None,
     out: str | Path | None = None,
     record: bool = False,
@@ -51,7 +53,8 @@ def run(
             `sites`, the demo runs.
         model: An `nn.Module`, or a function that builds one, in place of `model.name`.
         sites: By name, each site's (train, test), in place of `data.path`.
-        loss: From outputs and targets to the batch's mean loss.
+        loss: From outputs and targets to the batch's mean loss, in place of `train.loss`.
+        metrics: From outputs and targets to {name: each example's value}, as `eval.metrics`.
         method: A method's name, its function or a `Method`, in place of `method.name`.
         out: The run's folder. Without one, nothing is written.
         record: Keep every message that the server sent or got, for `audit`.
@@ -71,14 +74,15 @@ def run(
     settings = Config.of(Config() if config is None and sites is not None else config)
     if (record or resume) and out is None:
         raise ConfigError("record=True and resume=True need a folder: pass out= too.")
-    given = {"model": model, "sites": sites, "loss": loss, "method": method}
+    own_code: dict[str, Any] = {"model": model, "loss": loss, "method": method, "metrics": metrics}
+    given: dict[str, Any] = own_code | {"sites": sites}
     place = nullcontext() if out is None else claimed(Path(out), overwrite, resume)
     with place as folder, deterministic():
         code = {}
         if folder:
             require_same_arguments([part for part in given if given[part] is not None], folder)
             settings = folder.continued(settings)
-            code = compatibility.of_code(model=model, loss=loss, method=method)
+            code = compatibility.of_code(**own_code)
         return Simulation(prepare(settings, **given), folder, record, code).run(started, on_round)
 
 

@@ -18,7 +18,6 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from sealfed.base.errors import SealfedError
-from sealfed.config.registry import plugin_parts
 from sealfed.protocol.state import State
 from sealfed.runtime.local_site import LocalSite, SiteReport
 from sealfed.runtime.site_host import SiteHost
@@ -84,8 +83,7 @@ class WorkerPool:
         if not keeps_all_busy and size > _TOO_SMALL_FOR_THREADS:
             return None
         # A user's code may count on its side effects, which a fork would lose.
-        names = config.model.name or "", config.method.name
-        if self._host.draft.from_python or any(map(plugin_parts, names)):
+        if self._host.draft.from_python or config.plugins():
             return None
         return min(cores, most)
 

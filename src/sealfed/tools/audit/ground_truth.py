@@ -35,6 +35,8 @@ def of_update(
         raise DataError(f"{folder} has no site's model, so it is not a finished simulation.")
     card = read_json(file)
     local_data, schema = config.task.load_data(config, TaskInputs(sites=sites)), Schema.parse(card)
+    if not (schema.kind or schema.shape):
+        raise DataError("The attacks recover inputs that are one tensor, and this model's are not.")
     data = local_data.examples(schema)
     trained = (read_json(folder / "summary.json").get("data") or {}).get("train")
     if site not in data or trained not in (None, sum(len(each.train) for each in data.values())):

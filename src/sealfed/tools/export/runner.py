@@ -37,6 +37,7 @@ def export(
         DataError: If the model's files are damaged.
     """
     opened = open_model(folder, site, model)
+    opened.require_columns()
     if opened.task.exporter is None:
         raise ConfigError("This kind of model cannot be exported. Use it with sealfed predict.")
     card: Path = import_module(opened.task.exporter).write(opened, Path(out))

@@ -2,50 +2,48 @@
 
 import glob
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from sealfed.base.errors import SealfedError
 from sealfed.config import compatibility
-from sealfed.config.registry import plugin_parts
 from sealfed.config.settings import Config, DataConfig
 from sealfed.data.readers import layouts, sources
 from sealfed.data.readers.sheets import ReadOptions
+from sealfed.tools.sweep import object_digests
 
 # The settings that decide which images a table's cells name.
-_READING = {"columns", "rename", "label", "encoding", "decimal", "sheet", "images"}
+_READING = {"columns", "rename", "label", "encoding", "decimal", "sheet", "images", "loader"}
 
 
 class Digests:
     """Reads each file once, however many runs use it. What cannot be read is left to the run."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._given = [[name, object_digests.digest(given[name])] for name in sorted(given)]
         self._files: dict[Path, str] = {}
         self._sources: dict[tuple[str, str], list[str]] = {}
 
     def of_run(self, config: Config) -> list[list[str]]:
-        data, model = config.data, config.model
+        data = config.data
         found = [self._of_source(path, data) for path in (data.path, data.test) if path]
         if mmlu := config.eval.mmlu:
             tables = (file for part in ("dev", "test") for file in Path(mmlu, part).glob("*.csv"))
             found.append([] if "://" in mmlu else [self._of_files(tables)])
-        for name in (model.name, config.method.name):
-            if parts := plugin_parts(name or ""):
-                found.append([self._of_file(parts[0])])
-        if start := model.warm_start:
-            places = Path(start), Path(start, "global")
-            files = [places[0], *(file for place in places for file in place.glob("model.*"))]
-            found.append([self._of_files(files)])
+        found += [[self._of_file(file)] for file, _ in config.plugins().values()]
         for folder in config.task.model_folders(config):
             if names := glob.glob(f"{glob.escape(folder)}/*"):  # noqa: PTH207
                 found.append([self._of_files(filter(Path.is_file, map(Path, names)))])
-        return found
+        return found + self._given
 
     def _of_source(self, path: str, data: DataConfig) -> list[str]:
         key = path, data.model_dump_json(include=_READING)
+        if key not in self._sources and data.loader:
+            self._sources[key] = [self._of_files(_files_under(path))]
         if key not in self._sources:
             found = self._sources[key] = []
             with suppress(SealfedError):
@@ -65,6 +63,12 @@ class Digests:
             with suppress(OSError, ValueError), file.open("rb") as content:
                 self._files[file] = hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()
         return self._files[file]
+
+
+def _files_under(path: str) -> Iterator[Path]:
+    """All that a user's loader might read."""
+    for match in [path] if Path(path).exists() else glob.glob(path, recursive=True):  # noqa: PTH207
+        yield from filter(Path.is_file, [Path(match), *Path(match).rglob("*")])
 
 
 def _other_files(source: Path, data: DataConfig) -> Iterator[Path]:

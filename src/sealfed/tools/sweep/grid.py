@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from sealfed.base.errors import ConfigError
@@ -14,6 +15,15 @@ from sealfed.config.settings import Config, SweepConfig
 from sealfed.tools.sweep.digests import Digests
 
 MOST_RUNS = 10_000
+
+# The setting that each argument of `sweep` takes the place of.
+_REPLACED = {
+    "model": "model.name",
+    "sites": "data.path",
+    "loss": "train.loss",
+    "metrics": "eval.metrics",
+    "method": "method.name",
+}
 
 
 Axis = list[tuple[Any, dict[str, Any]]]
@@ -38,13 +48,21 @@ class Grid:
     keys: list[str]  # All that vary,
     axes: list[str]  # and those of them that were given a list of values.
     tolerance: float
+    given: dict[str, Any]  # The objects from Python that every run gets.
 
 
-def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int | None) -> Grid:
-    base = loading.changed(loading.read(path), overrides)
+def expand(
+    source: Config | Mapping[str, Any] | str | Path,
+    vary: Iterable[str],
+    overrides: Iterable[str],
+    seeds: int | None,
+    objects: Mapping[str, Any] = MappingProxyType({}),
+) -> Grid:
+    settings, folder = _settings(source)
+    base = loading.changed(settings, overrides)
     sweep = Config(sweep=base.pop("sweep", {})).sweep
     given = {key: _axis(key, _listed(key, text), Path()) for key, text in map(loading.split, vary)}
-    cases = list(_cases(sweep, given, path.parent))
+    cases = list(_cases(sweep, given, folder))
     wanted = seeds or sweep.seeds
     runs = sum(math.prod(map(len, axes.values())) for _, _, axes in cases)
     if runs * (len(wanted) if isinstance(wanted, list) else wanted) > MOST_RUNS:
@@ -54,6 +72,11 @@ def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int
     keys = [key for _, fixed, _ in cases for key in fixed if key != "seed"] + axes
     keys = list(dict.fromkeys([*keys, "protection.name"]))
     keys.sort(key=lambda key: (key.startswith("protection."), key != "protection.name"))
+    if replaced := [name for name in objects if _REPLACED[name] in keys]:
+        raise ConfigError(
+            f"The sweep varies {_REPLACED[replaced[0]]}, but {replaced[0]}= replaces it in every "
+            "run. Keep one of them."
+        )
     points = list(_points(base, cases))
     unread = set.intersection(*(_unread(point) for _, _, point in points))
     if idle := [key for key in keys if key.removeprefix("protection.") in unread]:
@@ -62,7 +85,7 @@ def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int
         )
         raise ConfigError(f"{idle[0]} is for {owner}. Set protection.name to that too.")
     cells: dict[str, Cell] = {}
-    digests = Digests()
+    digests = Digests(objects)
     first = base.get("seed", 0)
     # Seed by seed, so that a sweep which is cut short has every setting once.
     for seed in wanted if isinstance(wanted, list) else range(first, first + wanted):
@@ -77,7 +100,16 @@ def expand(path: Path, vary: Iterable[str], overrides: Iterable[str], seeds: int
                 cells.setdefault(twin.name, twin)
     if not any(cell.config for cell in cells.values()):
         raise ConfigError(next(iter(cells.values())).error)
-    return Grid(list(cells.values()), keys, axes, sweep.tolerance)
+    return Grid(list(cells.values()), keys, axes, sweep.tolerance, dict(objects))
+
+
+def _settings(source: Config | Mapping[str, Any] | str | Path) -> tuple[dict[str, Any], Path]:
+    """The settings as nested dicts, and the folder that their paths are relative to."""
+    if isinstance(source, str | Path):
+        return loading.read(Path(source)), Path(source).parent
+    if isinstance(source, Config):
+        source = source.model_dump(exclude_unset=True) | {"sweep": source.sweep.model_dump()}
+    return loading.anchored(dict(source), Path()), Path()
 
 
 _Case = tuple[str, dict[str, Axis], dict[str, Axis]]

@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import closing
 from pathlib import Path
@@ -39,9 +39,14 @@ _NOT_FIGURES = (
 
 
 def sweep(
-    config: str | Path,
+    config: Config | Mapping[str, Any] | str | Path,
     out: str | Path,
     *,
+    model: Any = None,
+    sites: Mapping[str, Any] | None = None,
+    loss: Any = None,
+    metrics: Any = None,
+    method: Any = None,
     vary: Iterable[str] = (),
     overrides: Iterable[str] = (),
     seeds: int | None = None,
@@ -53,8 +58,13 @@ def sweep(
     the others go on.
 
     Args:
-        config: The path of a TOML file. Its [sweep] table may list what to vary.
+        config: As for `run`. Its [sweep] table may list what to vary.
         out: The sweep's folder, for results.csv, report.html and each run's own folder.
+        model: As for `run`, and so are the next four. Each run's process gets a copy of them.
+        sites: In place of `data.path`.
+        loss: In place of `train.loss`.
+        metrics: In place of `eval.metrics`.
+        method: In place of `method.name`.
         vary: More keys to vary, as in "method.name=fedavg,ditto".
         overrides: Settings for every run, as in "train.lr=0.1".
         seeds: How many seeds to run each combination with, in place of sweep.seeds.
@@ -66,9 +76,12 @@ def sweep(
     Raises:
         ConfigError: No combination is valid, there are too many, or `out` holds other results.
     """
-    plan = grid.expand(Path(config), vary, overrides, seeds)
+    objects = {"model": model, "sites": sites, "loss": loss, "metrics": metrics, "method": method}
+    given = {name: value for name, value in objects.items() if value is not None}
+    plan = grid.expand(config, vary, overrides, seeds, given)
+    title = Path(config).stem if isinstance(config, str | Path) else Path(out).name
     try:
-        return _complete(Path(out), Path(config).stem, plan, jobs)
+        return _complete(Path(out), title, plan, jobs)
     except OSError as error:
         # A failed write does not say which file it was.
         error.filename = error.filename or str(out)
@@ -84,7 +97,7 @@ def _complete(folder: Path, title: str, plan: Grid, jobs: int | None) -> list[di
     waiting = [cell for cell in plan.cells if rows[cell.name]["status"] == "waiting"]
     log.info("%d runs, of which %d are still to be played.", len(rows), len(waiting))
     _save(folder, title, plan, list(rows.values()))
-    with closing(_run_cells(waiting, folder, jobs)) as endings:
+    with closing(_run_cells(waiting, folder, jobs, plan.given)) as endings:
         for number, (cell, error) in enumerate(endings, 1):
             cell.error = error
             rows[cell.name] = _row(cell, folder)
@@ -96,7 +109,7 @@ def _complete(folder: Path, title: str, plan: Grid, jobs: int | None) -> list[di
 
 
 def _run_cells(
-    cells: list[Cell], folder: Path, jobs: int | None
+    cells: list[Cell], folder: Path, jobs: int | None, given: dict[str, Any]
 ) -> Generator[tuple[Cell, str], None, None]:
     """Each job is a process of its own, so one that runs out of memory fails one run alone."""
     configs = [cell.config for cell in cells if cell.config]
@@ -112,20 +125,22 @@ def _run_cells(
             while queue and len(busy) < jobs:
                 job = idle.pop() if idle else loky.ProcessPoolExecutor(1, env=limits)
                 cell = queue.pop()
-                busy[job.submit(_run_cell, cell.config, _place(folder, cell).resolve())] = cell, job
+                place = _place(folder, cell).resolve()
+                busy[job.submit(_run_cell, cell.config, place, given)] = cell, job
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 cell, job = busy.pop(future)
                 if isinstance(future.exception(), BrokenExecutor):
                     yield cell, "Its process died, as one does when memory runs out."
                 else:
                     idle.append(job)
-                    yield cell, future.result()
+                    error = future.exception()  # As when an object cannot be sent to the process.
+                    yield cell, explain(error) if isinstance(error, Exception) else future.result()
     finally:
         for job in (*idle, *(job for _, job in busy.values())):
             job.shutdown(kill_workers=True)
 
 
-def _run_cell(config: Config, place: Path) -> str:
+def _run_cell(config: Config, place: Path, given: dict[str, Any]) -> str:
     """Runs in a worker process. Returns why the run failed, or an empty string."""
     from sealfed.runtime.simulation import federation
 
@@ -135,7 +150,7 @@ def _run_cell(config: Config, place: Path) -> str:
         # The first optimiser in a process costs seconds of imports, which are no part of a run.
         import torch._dynamo  # noqa: F401
 
-        federation.run(config, out=place, resume=True)
+        federation.run(config, out=place, resume=True, **given)
     except Exception as error:
         return explain(error)
     shutil.rmtree(place / "checkpoint")
