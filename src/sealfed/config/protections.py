@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 PROTECTIONS = {
     "ckks": "sealfed.protection.ckks.default",
+    "secagg": "sealfed.protection.secagg",
     "ckks-classic": "sealfed.protection.ckks.classic",
     "none": "sealfed.protection.plaintext",
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from sealfed.base.timing import Timer
+from sealfed.protection.masks import Masks
 from sealfed.protection.pricing import Job, Quote
 from sealfed.protection.requests import MeanRequest
 from sealfed.protection.secret import SiteKeys
@@ -21,15 +22,24 @@ Exchange = Generator[bytes, bytes, T]
 Adders = Mapping[str, Callable[[str], Sum]]
 """For each scheme of upload that the server accepts, a new sum for a reply id."""
 
+Ranges = tuple[list[float], bool]
+"""The ranges of a mean's pieces, and whether the next round can expect much the same."""
+
 
 @dataclass
 class RoundContext:
-    """What a site's sums share during one round."""
+    """What a site's sums share during one round. All of them have the same members."""
 
     reply_id: str  # The id of the message being answered. It ties an upload to its round and step.
+    masks: Masks
     digits: dict[str, int] = field(default_factory=dict)  # The width that each mean starts from.
+    last_ranges: Mapping[str, Ranges] = field(default_factory=dict)
     timer: Timer = field(default_factory=Timer)
-    sites: int = 0  # In the last total.
+    ranges: dict[str, Ranges] = field(default_factory=dict)  # Of this round's means so far.
+
+    @property
+    def sites(self) -> int:
+        return self.masks.sites
 
 
 class SiteSide(Protocol):
@@ -45,7 +55,9 @@ class Protection(ABC):
 
     leaks: ClassVar[str]  # Ends the sentence "The server could read".
     encrypts: ClassVar[bool] = True
+    has_masks: ClassVar[bool] = False  # Then the sites' keys do not open a single upload.
     security_bits: ClassVar[int]
+    library: ClassVar[str] = ""  # The version of any library that all parties must have alike.
     own_settings: ClassVar[tuple[str, ...]] = ()  # The keys of [protection] that only it reads.
 
     def __init__(self, settings: "ProtectionConfig") -> None:

@@ -23,6 +23,7 @@ class Traffic:
     totals: list[int] = field(default_factory=list)  # How many numbers each small sum has.
     plaintext: Cost = field(default_factory=Counter)  # The bytes of all those, unprotected.
     other: Cost = field(default_factory=Counter)  # The bytes that no protection changes.
+    is_repeated: bool = False  # The round before had the same sums.
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,11 @@ class Price:
         for _ in uploads:
             decrypt(total)
         each = (time.perf_counter_ns() - started) / len(uploads)
-        parts = wire.unpack(uploads[0]).parts
-        envelope = len(uploads[0]) - sum(8 + len(part) for part in parts)
-        up, down = len(uploads[0]) - envelope, len(total) - envelope
-        whole = {"up": up, "down": down, "nanoseconds": each}
-        return cls(envelope, Counter({k: round(size / len(parts)) for k, size in whole.items()}))
+        return cls.of_messages(uploads[0], total, each, len(wire.unpack(total).parts))
+
+    @classmethod
+    def of_messages(cls, upload: bytes, total: bytes, nanoseconds: float, blocks: float) -> "Price":
+        envelope = len(upload) - sum(8 + len(part) for part in wire.unpack(upload).parts)
+        up, down = len(upload) - envelope, len(total) - envelope
+        whole = {"up": up, "down": down, "nanoseconds": nanoseconds}
+        return cls(envelope, Counter({k: round(size / blocks) for k, size in whole.items()}))

@@ -20,7 +20,7 @@ from sealfed.protection.encoding import lanes
 
 PIECE = 24_576  # Values that share a range. Small enough to stay in cache and to fence in outliers.
 
-RELATIVE_FLOOR = 4e-9  # Of a piece's range. The widest digits meet it with any number of sites.
+RELATIVE_FLOOR = 4e-9  # Of a piece's range. The widest digits meet it.
 ABSOLUTE_FLOOR = 1e-45
 
 _BUCKETS = 256
@@ -63,12 +63,12 @@ def ranges(update: Update, specs: Sequence[Spec], weight: float) -> list[float]:
     return [weight * arrays.peak(name, values) for name, values in _read(update, specs)]
 
 
-def lane_count(pieces: Sequence[Piece]) -> int:
-    return lanes.LIMBS + len(pieces) + sum(piece.lanes for piece in pieces) + _BUCKETS
+def lane_count(pieces: Sequence[Piece], width: lanes.Width) -> int:
+    return width.limbs + len(pieces) + sum(piece.lanes for piece in pieces) + _BUCKETS
 
 
 def encode(
-    update: Update, weight: float, specs: Sequence[Spec], pieces: Sequence[Piece]
+    update: Update, weight: float, specs: Sequence[Spec], pieces: Sequence[Piece], width: lanes.Width
 ) -> Iterator[Floats]:
     loads = []
     own = ranges(update, specs, weight)
@@ -79,7 +79,7 @@ def encode(
                 f"{piece.bound:.6g}. A layout fits only the updates and weights it was made from."
             )
         loads.append(math.ceil(reach / piece.step))
-    yield lanes.to_wide([weight])
+    yield width.to_wide([weight])
     yield np.array(loads, np.float64)
 
     sketch, unit = np.zeros(_BUCKETS), _sketch_unit(pieces)
@@ -95,10 +95,10 @@ def encode(
 
 
 def decode(
-    runs: Iterable[Floats], sites: int, specs: Sequence[Spec], pieces: Sequence[Piece]
+    runs: Iterable[Floats], sites: int, specs: Sequence[Spec], pieces: Sequence[Piece], width: lanes.Width
 ) -> Decoded:
     reader = lanes.Reader(runs)
-    [weight] = lanes.from_wide(reader.take(lanes.LIMBS))
+    [weight] = width.read_wide(reader, 1)
     arrays.require_weight(weight)
     loads = reader.take(len(pieces)).tolist()
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import xxhash
@@ -11,13 +12,16 @@ from sealfed.base import arrays, wire
 from sealfed.base.arrays import Floats, Update
 from sealfed.base.errors import PrecisionError
 from sealfed.protection.description import Exchange, RoundContext
-from sealfed.protection.encoding import codec, lanes
+from sealfed.protection.encoding import codec, expected_ranges, lanes
 from sealfed.protection.encoding.layout import MOST_DIGITS, TOLERATED_ERROR, Layout
 from sealfed.protection.requests import MeanRequest
 
 
 class Channel(Protocol):
     """Carries lanes to the server and their sum back, so that the server reads neither."""
+
+    # Masks fix the number of sites, and so the lanes' width. Without any, each sum has its own.
+    masked_width: lanes.Width | None
 
     def upload(
         self, runs: Iterable[Floats], count: int, check: str, reply_id: str, sites: int
@@ -32,26 +36,67 @@ class Coder:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._width = channel.masked_width or lanes.Width.unmasked(lanes.MOST_SITES)
 
     def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]:
         changes = request.changes()
         name = xxhash.xxh3_64_hexdigest("\n".join(sorted(changes)).encode())
         digits = context.digits.get(name, MOST_DIGITS)
         steps = MeanSteps(self, changes, request.weight, request.precise, digits)
-        result = None
+        shapes = xxhash.xxh3_64_hexdigest(_shapes(arrays.describe(changes)).encode())
+        place = f"{len(context.ranges)}/{shapes}"
+        last, is_steady = context.last_ranges.get(place, ([], False))
+        expected, result = expected_ranges.with_headroom(last), None
+        if is_steady:
+            result = yield from self._mean_within(expected, steps, context)
         while result is None:
             total = yield context.timer("encrypt", steps.upload, context.reply_id)
             result = context.timer("decrypt", steps.receive, total)
         assert steps.layout is not None
         context.digits[name] = steps.layout.digits_for(result.error)
+        ranges = list(steps.layout.bounds)
+        is_steady = not last or expected_ranges.suit(expected, ranges)
+        is_worth_it = expected_ranges.are_worth_it(steps.layout, result.error)
+        context.ranges[place] = (ranges, is_steady) if is_worth_it else ([], False)
         return request.from_changes(result.mean)
+
+    def _mean_within(
+        self, expected: Sequence[float], steps: "MeanSteps", context: RoundContext
+    ) -> Exchange[codec.Decoded | None]:
+        """The mean in one sum, if the expected ranges suit. `steps` gets the true layout."""
+        specs, sites, width = arrays.describe(steps.update), context.sites, self._width
+        lay_out = partial(
+            Layout.from_ranges,
+            specs=specs,
+            precise=steps.precise,
+            sites=sites,
+            digits=steps.digits,
+            masked_width=width,
+        )
+        guess = lay_out(context.reply_id, bounds=expected)
+        runs = expected_ranges.encode(steps.update, steps.weight, guess)
+        count = width.limbs * len(expected) + guess.lane_count
+        total = yield context.timer(
+            "encrypt", self._channel.upload, runs, count, guess.fingerprint, guess.id, sites
+        )
+
+        def decode() -> codec.Decoded | None:
+            reader = lanes.Reader(self._channel.open(total, guess.fingerprint, guess.id))
+            ranges = width.read_wide(reader, len(expected))
+            steps.layout = lay_out(context.reply_id, bounds=ranges)
+            if not expected_ranges.suit(expected, ranges):
+                return None
+            decoded = guess.decode(reader.rest(), sites)
+            return decoded if decoded.error <= TOLERATED_ERROR else None
+
+        return context.timer("decrypt", decode)
 
     def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
         total = yield context.timer("encrypt", self.encode_numbers, numbers, context.reply_id)
         return context.timer("decrypt", self.decode_numbers, total, len(numbers))
 
     def encode(self, update: Update, layout: Layout, weight: float) -> bytes:
-        runs, count = layout.encode(update, weight), codec.lane_count(layout.pieces)
+        runs, count = layout.encode(update, weight), layout.lane_count
         return self._channel.upload(runs, count, layout.fingerprint, layout.id, layout.sites)
 
     def decode(self, total: bytes, layout: Layout) -> codec.Decoded:
@@ -83,16 +128,17 @@ class Coder:
         arrays.require_weight(weight)
         message = wire.unpack(total)
         sites = message.field("sites", int)
-        return Layout.from_ranges(message.id, specs, precise, bounds, sites, digits)
+        width = self._channel.masked_width
+        return Layout.from_ranges(message.id, specs, precise, bounds, sites, digits, width)
 
     def encode_numbers(self, numbers: Sequence[float], reply_id: str, check: str = "") -> bytes:
         """For a small sum that is exact and needs no layout."""
-        wide, check = lanes.to_wide(numbers), f"{len(numbers)}/{check}"
+        wide, check = self._width.to_wide(numbers), f"{len(numbers)}/{check}"
         return self._channel.upload([wide], len(wide), check, reply_id, lanes.MOST_SITES)
 
     def decode_numbers(self, total: bytes, count: int, check: str = "") -> list[float]:
         runs = self._channel.open(total, f"{count}/{check}")
-        return lanes.from_wide(lanes.Reader(runs).take(count * lanes.LIMBS))
+        return self._width.read_wide(lanes.Reader(runs), count)
 
 
 @dataclass
@@ -122,7 +168,9 @@ class MeanSteps:
         try:
             return self.coder.decode(total, self.layout)
         except PrecisionError as error:
-            # Each retry has fewer sites or fewer digits, and one digit always suffices.
+            if not error.digits:
+                raise
+            # Each retry has fewer sites or fewer digits.
             self.digits, self.layout = error.digits, None
             return None
 

@@ -7,8 +7,12 @@ a wide number. docs/ckks.md derives the widths.
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sealfed.base.arrays import Floats
 from sealfed.base.errors import MessageError, UpdateError
@@ -21,11 +25,65 @@ PER_BLOCK = DEGREE - 2  # The first slot of a block is its check.
 _LANE_BITS = {20: 48, 1280: 45, MOST_SITES: 42}
 _LANE_AND_SCALE_BITS = 62
 
-LIMBS = 15
 _LIMB_BITS = _LANE_BITS[MOST_SITES] - 1 - MOST_SITES.bit_length()
-_FRACTION_BITS = 210
+_WIDE_BITS, _FRACTION_BITS = 405, 210
 SMALLEST_WIDE = 2.0**-_FRACTION_BITS
-LARGEST_WIDE = 2.0 ** (LIMBS * _LIMB_BITS - _FRACTION_BITS)
+LARGEST_WIDE = 2.0 ** (_WIDE_BITS - _FRACTION_BITS)
+
+
+class CheckError(MessageError):
+    """A total is not the sum that it should be."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__(
+            f"Block {index + 1} of the total fails its check. The sites differ in their keys, "
+            "tensors or layouts, or the sum was altered."
+        )
+
+
+@dataclass(frozen=True)
+class Width:
+    """What the lanes of one sum can hold."""
+
+    bits: int  # The total of a lane is a signed integer of so many bits.
+    limb_bits: int
+    free_lanes: int  # Lanes are paid for in lots of this many.
+
+    @classmethod
+    def unmasked(cls, sites: int) -> "Width":
+        """Under CKKS alone, where a sum of wide numbers need not know how many sites it has."""
+        return cls(for_sites(_LANE_BITS, sites), _LIMB_BITS, PER_BLOCK)
+
+    @classmethod
+    def modular(cls, bits: int, sites: int, free_lanes: int) -> "Width":
+        return cls(bits, bits - 1 - sites.bit_length(), free_lanes)
+
+    @property
+    def limbs(self) -> int:
+        """The lanes of one wide number."""
+        return -(-_WIDE_BITS // self.limb_bits)
+
+    def to_wide(self, numbers: Sequence[float]) -> Floats:
+        """Fixed-point numbers, rounded up, that span float32's range times any weight."""
+        distinct, places = np.unique(np.asarray(numbers, np.float64), return_inverse=True)
+        limbs = []
+        for number in distinct.tolist():
+            if not abs(number) < LARGEST_WIDE:
+                raise UpdateError(f"{number} cannot be summed: the limit is {LARGEST_WIDE:.3g}.")
+            rest = math.ceil(math.ldexp(number, _FRACTION_BITS))
+            for _ in range(self.limbs - 1):
+                rest, limb = divmod(rest, 1 << self.limb_bits)
+                limbs.append(limb)
+            limbs.append(rest)
+        return np.array(limbs, np.float64).reshape(-1, self.limbs)[places].reshape(-1)
+
+    def read_wide(self, reader: "Reader", count: int) -> list[float]:
+        rows = reader.take(count * self.limbs).astype(np.int64).reshape(-1, self.limbs)
+        return [
+            sum(limb << (self.limb_bits * place) for place, limb in enumerate(limbs) if limb)
+            * SMALLEST_WIDE
+            for limbs in rows.tolist()
+        ]
 
 
 def signs(label: str, count: int) -> Floats:
@@ -38,14 +96,15 @@ def signs(label: str, count: int) -> Floats:
 _SCATTER = signs("scatter", DEGREE)
 
 
-def lane_bits(sites: int) -> int:
+def for_sites(table: dict[int, int], sites: int) -> int:
+    """The entry of the first row that allows so many sites."""
     if sites > MOST_SITES:
         raise UpdateError(f"A sum can have {MOST_SITES:,} sites, and this one has {sites:,}.")
-    return next(bits for most, bits in _LANE_BITS.items() if sites <= most)
+    return next(entry for most, entry in table.items() if sites <= most)
 
 
 def scale(sites: int) -> float:
-    return 2.0 ** (_LANE_AND_SCALE_BITS - lane_bits(sites))
+    return 2.0 ** (_LANE_AND_SCALE_BITS - for_sites(_LANE_BITS, sites))
 
 
 def pack(integers: Floats, digits: int, bits: int) -> Floats:
@@ -73,29 +132,6 @@ def padded(values: Floats, multiple: int) -> Floats:
     return np.concatenate([values, np.zeros(missing)]) if missing else values
 
 
-def to_wide(numbers: Sequence[float]) -> Floats:
-    """Fixed-point numbers, rounded up, that span float32's range times any weight."""
-    distinct, places = np.unique(np.asarray(numbers, np.float64), return_inverse=True)
-    limbs = []
-    for number in distinct.tolist():
-        if not abs(number) < LARGEST_WIDE:
-            raise UpdateError(f"{number} cannot be summed: the limit is {LARGEST_WIDE:.3g}.")
-        rest = math.ceil(math.ldexp(number, _FRACTION_BITS))
-        for _ in range(LIMBS - 1):
-            rest, limb = divmod(rest, 1 << _LIMB_BITS)
-            limbs.append(limb)
-        limbs.append(rest)
-    return np.array(limbs, np.float64).reshape(-1, LIMBS)[places].reshape(-1)
-
-
-def from_wide(lanes: Floats) -> list[float]:
-    return [
-        sum(limb << (_LIMB_BITS * place) for place, limb in enumerate(limbs) if limb)
-        * SMALLEST_WIDE
-        for limbs in lanes.astype(np.int64).reshape(-1, LIMBS).tolist()
-    ]
-
-
 def block_count(lanes: int) -> int:
     return -(-lanes // PER_BLOCK)
 
@@ -116,10 +152,7 @@ def from_blocks(blocks: Iterable[Floats], sites: int, context: str) -> Iterator[
         block = np.rint(noisy) * _SCATTER
         block += 0.0  # The sign of a zero is the sign of its noise: -0.0 + 0.0 is 0.0.
         if not np.array_equal(block[:2], sites * _check(context, index)):
-            raise MessageError(
-                f"Ciphertext {index + 1} of the total fails its check. The sites differ in their "
-                "keys, tensors or layouts, or the sum was altered."
-            )
+            raise CheckError(index)
         yield block[2:]
 
 
@@ -136,14 +169,19 @@ class Reader:
         self._rest: Floats = np.empty(0)
 
     def take(self, count: int) -> Floats:
-        taken = []
-        while count > len(self._rest):
-            taken.append(self._rest)
-            count -= len(self._rest)
-            run = next(self._runs, None)
+        taken = np.empty(count)
+        self.fill(taken)
+        return taken
+
+    def fill(self, out: NDArray[Any]) -> None:
+        while len(out) > len(self._rest):
+            out[: len(self._rest)] = self._rest
+            out, run = out[len(self._rest) :], next(self._runs, None)
             if run is None:
                 raise MessageError("The total is too short for the tensors that it should hold.")
             self._rest = run
-        taken.append(self._rest[:count])
-        self._rest = self._rest[count:]
-        return np.concatenate(taken)
+        out[:] = self._rest[: len(out)]
+        self._rest = self._rest[len(out) :]
+
+    def rest(self) -> Iterator[Floats]:
+        return chain([self._rest], self._runs)

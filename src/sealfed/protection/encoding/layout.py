@@ -37,6 +37,7 @@ class Layout:
     bounds: tuple[float, ...]
     sites: int
     digits: int
+    masked_width: lanes.Width | None = None
 
     @classmethod
     def fit(
@@ -46,9 +47,18 @@ class Layout:
         *,
         precise: Collection[str] = (),
     ) -> "Layout":
-        """The smallest layout that keeps the weighted mean of these updates within 1%.
+        """Find the smallest layout that keeps the weighted mean of these updates within 1%.
 
-        Tensors named in `precise`, and integer tensors, always get the widest digits.
+        Args:
+            updates: Each site's tensors or arrays, by name.
+            weights: Each site's weight. By default they are equal.
+            precise: The names of tensors that get the widest digits, as integer tensors do.
+
+        Returns:
+            A layout that fits these updates and weights, and no others.
+
+        Raises:
+            UpdateError: The updates differ in their tensors, or a value or weight is invalid.
         """
         updates = list(updates)
         weights = [1.0] * len(updates) if weights is None else list(weights)
@@ -70,7 +80,7 @@ class Layout:
 
         bounds = [math.fsum(column) for column in zip(*reaches, strict=True)]
         layout = cls.from_ranges(secrets.token_hex(16), specs, precise, bounds, len(sites))
-        while layout.digits > 1 and layout._rehearse(sites) > COMFORTABLE_ERROR:
+        while layout.digits > 1 and layout._error_in_clear(sites) > COMFORTABLE_ERROR:
             layout = replace(layout, digits=layout.digits - 1)
         return layout
 
@@ -83,6 +93,7 @@ class Layout:
         bounds: Sequence[float],
         sites: int,
         digits: int = MOST_DIGITS,
+        masked_width: lanes.Width | None = None,
     ) -> "Layout":
         """A layout of at most `digits` to a lane: fewer and wider, where that costs no bytes."""
         if digits not in range(1, MOST_DIGITS + 1):
@@ -91,10 +102,12 @@ class Layout:
             raise UpdateError(f"precise names {sorted(unknown)}, which the update does not have.")
         wide = tuple(sorted({*precise, *(spec.name for spec in specs if spec.integral)}))
         options = [
-            cls(id, tuple(specs), wide, tuple(bounds), sites, count)
+            cls(id, tuple(specs), wide, tuple(bounds), sites, count, masked_width)
             for count in range(1, digits + 1)
         ]
-        return min(options, key=lambda layout: layout.ciphertexts)
+        # Each site's rounding takes room in a digit, and must leave most of it to the values.
+        roomy = [layout for layout in options if 2 ** (layout.bits - 1) > 4 * sites]
+        return min(roomy, key=lambda layout: -(-layout.lane_count // layout.width.free_lanes))
 
     def __repr__(self) -> str:
         return (
@@ -103,16 +116,27 @@ class Layout:
         )
 
     @property
+    def width(self) -> lanes.Width:
+        return self.masked_width or lanes.Width.unmasked(self.sites)
+
+    @property
+    def lane_count(self) -> int:
+        return codec.lane_count(self.pieces, self.width)
+
+    @property
     def values(self) -> int:
+        """How many values an update has."""
         return sum(spec.size for spec in self.specs)
 
     @property
     def bits(self) -> int:
-        return lanes.lane_bits(self.sites) // self.digits
+        """The width of one digit."""
+        return self.width.bits // self.digits
 
     @property
     def ciphertexts(self) -> int:
-        return lanes.block_count(codec.lane_count(self.pieces))
+        """How many ciphertexts an upload has."""
+        return lanes.block_count(self.lane_count)
 
     @property
     def upload_bytes(self) -> int:
@@ -121,10 +145,10 @@ class Layout:
 
     @cached_property
     def pieces(self) -> list[codec.Piece]:
-        pieces, wide = [], set(self.precise)
+        pieces, wide, lane_bits = [], set(self.precise), self.width.bits
         for (spec, span), bound in zip(codec.spans(self.specs), self.bounds, strict=True):
             digits = 1 if spec.name in wide else self.digits
-            bits = lanes.lane_bits(self.sites) // digits
+            bits = lane_bits // digits
             # Each site may round up by one, and the arithmetic by one more.
             step = max(bound, lanes.SMALLEST_WIDE) / (2 ** (bits - 1) - 2 - self.sites)
             size = span.stop - span.start
@@ -140,34 +164,38 @@ class Layout:
 
     def encode(self, update: Update, weight: float) -> Iterator[Floats]:
         arrays.require_alike(update, self.specs)
-        return codec.encode(update, arrays.checked_weight(weight), self.specs, self.pieces)
+        weight = arrays.checked_weight(weight)
+        return codec.encode(update, weight, self.specs, self.pieces, self.width)
 
     def decode(self, runs: Iterable[Floats], sites: int) -> codec.Decoded:
         if sites > self.sites:
             raise UpdateError(
                 f"The total has {sites} uploads, but the layout was made for {self.sites}."
             )
-        return codec.decode(runs, sites, self.specs, self.pieces)
+        return codec.decode(runs, sites, self.specs, self.pieces, self.width)
 
     def digits_for(self, error: float) -> int:
         """The most digits that would have done, given the error measured with this layout."""
         for digits in range(MOST_DIGITS, self.digits, -1):
-            lost_bits = self.bits - lanes.lane_bits(self.sites) // digits
+            lost_bits = self.bits - self.width.bits // digits
             if 0 < error * 2**lost_bits < COMFORTABLE_ERROR:
                 return digits
         return self.digits
 
     def to_bytes(self) -> bytes:
-        return wire.pack("layout", pydantic.TypeAdapter(Layout).dump_python(self, mode="json"))
+        """Serialise the layout, to hand to the other sites."""
+        fields = pydantic.TypeAdapter(Layout).dump_python(self, mode="json", exclude_none=True)
+        return wire.pack("layout", fields)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Load what `to_bytes` gave. Raises MessageError if it is damaged."""
         try:
             return pydantic.TypeAdapter(cls).validate_python(wire.unpack(data, "layout").header)
         except pydantic.ValidationError as error:
             raise MessageError("The layout is malformed.") from error
 
-    def _rehearse(self, sites: Sequence[tuple[Update, float]]) -> float:
+    def _error_in_clear(self, sites: Sequence[tuple[Update, float]]) -> float:
         """The error that the encrypted sum will report, found by doing the sum in clear."""
         encoded = [self.encode(update, weight) for update, weight in sites]
         total = (sum(runs[1:], runs[0]) for runs in zip(*encoded, strict=True))
