@@ -1,12 +1,11 @@
-"""The server's side of the protocol: it adds uploads and passes on sealed states.
+"""The server's side of the protocol: it calls the roll, adds uploads and sends back the totals.
 
 It knows no method, model or key, and no network: a `Transport` carries its bytes.
 """
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sealfed.base import seeds, wire
@@ -15,38 +14,16 @@ from sealfed.base.timing import Timer
 from sealfed.config.settings import Config
 from sealfed.protection.selective import steps
 from sealfed.protection.sums import Sum
+from sealfed.protocol.identity import Roster
+from sealfed.protocol.membership import MOST_MEMBER_SETS
+from sealfed.protocol.messenger import Messenger, Transport, reject
+from sealfed.protocol.outcome import MembersAway, MostAbstained, RoundOutcome
+from sealfed.protocol.relay import Relay
+from sealfed.protocol.roll_call import ENTRY_BYTES, RollCall
 
 log = logging.getLogger(__name__)
 
-Transport = Callable[[bytes, Sequence[str]], Iterable[tuple[str, bytes]]]
-"""Sends one message to some sites, and gives their replies one at a time. Some may never come."""
-
-
-class MostAbstained(FederationError):
-    """A round lost its quorum because sites could not do it, and not because they were away."""
-
-
-@dataclass
-class RoundOutcome:
-    """All that the server knows of a round once it has ended."""
-
-    stage: str
-    round: int
-    asked: Sequence[str]
-    sites: list[str] = field(default_factory=list)
-    rejected: dict[str, str] = field(default_factory=dict)
-    sums: int = 0
-    majority: list[str] = field(default_factory=list)  # Those that hold the global state.
-    abstained: set[str] = field(default_factory=set)
-
-    @property
-    def name(self) -> str:
-        ends = {"open": "The opening round", "close": "The closing round"}
-        return ends.get(self.stage, f"Round {self.round}")
-
-    @property
-    def absent(self) -> list[str]:
-        return sorted(set(self.asked) - set(self.sites))
+Replies = dict[str, wire.Message]
 
 
 def sample_size(config: Config, sites: int) -> int:
@@ -64,23 +41,34 @@ def sampled(
 
 
 class Coordinator:
-    def __init__(
-        self,
-        config: Config,
-        sites: Sequence[str],
-        key_id: str,
-        transport: Transport,
-        timer: Timer,
-    ) -> None:
-        self._config, self._sites = config, sorted(sites)
-        self._adders = {**config.protection.chosen.server_side(key_id), **steps.for_method(config)}
-        self._transport, self._timer = transport, timer
-        self.digest: str | None = None  # Of the global state, under the sites' key.
-        self._holders: set[str] = set()
+    """With `may_change`, a round goes on without a site that is absent. Otherwise it fails."""
 
-    def open(self) -> RoundOutcome:
+    def __init__(
+        self, config: Config, roster: Roster, transport: Transport, timer: Timer, *, may_change: bool
+    ) -> None:
+        self._config, self._roster, self._sites = config, roster, sorted(roster.sites)
+        self._messenger, self._timer, self._may_change = Messenger(transport), timer, may_change
+        self._relay, self._protection = Relay(self._messenger), config.protection.chosen
+        self.members: list[str] | None = None  # While a round can have no others.
+
+    def greet(self, sites: Sequence[str], run: str, facts: Mapping[str, Any]) -> set[str]:
+        """Returns the sites that accept the run. Each says which keys and state it holds."""
+        terms = {"run": run, "roster": self._roster.digest, "library": self._protection.library}
+        hello = wire.pack("hello", {**terms, "may_change": self._may_change, **facts})
+        replies = dict(self._messenger.ask(hello, sites, RoundOutcome("open", 0, sites)))
+        for site, reply in replies.items():
+            self._relay.encryption_keys[site] = b"".join(reply.parts)
+            if isinstance(members := reply.header.get("members"), list) and self._is_fixing:
+                self.members = self.members or sorted(map(str, members))
+        return set(replies)
+
+    def open(self, *, compare_settings: bool = False) -> RoundOutcome:
         """Round 0, in which the sites agree on their labels, inputs and scaling."""
-        return self.play("open", 0, self._sites)
+        if not compare_settings:
+            return self.play("open", 0, self._sites)
+        outcome = self.play("open", 0, self.play("check", 0, self._sites).sites)
+        outcome.asked = self._sites
+        return outcome
 
     def train(self, number: int, present: Collection[str] | None = None) -> RoundOutcome:
         return self.play("train", number, sampled(self._config, self._sites, number, present))
@@ -89,43 +77,121 @@ class Coordinator:
         """Every site gets the final model, personalises it and is scored."""
         return self.play("close", self._config.rounds + 1, self._sites)
 
-    def restore(self, digest: str, holders: Iterable[str]) -> None:
-        self.digest, self._holders = digest, set(holders)
+    def restore(self, number: int) -> None:
+        """Go on after this round, from the state that most sites hold for it."""
+        self._relay.round, self._relay.digest = number, None
 
-    def greet(self, sites: Sequence[str], facts: Mapping[str, Any]) -> set[str]:
-        """Returns the sites that accept the run. Each says which state it holds."""
-        replies = dict(self._ask(wire.pack("hello", facts), sites, RoundOutcome("open", 0, sites)))
-        holders = {
-            site for site, reply in replies.items() if reply.header.get("digest") == self.digest
-        }
-        self._holders = self._holders - set(sites) | holders
-        return set(replies)
+    def recover(self, sites: Sequence[str]) -> RoundOutcome | None:
+        """The next round, if sites finished it before the server crashed, and it can stand."""
+        number = self._relay.round + 1
+        stage = "train" if number <= self._config.rounds else "close"
+        outcome = RoundOutcome(stage, number, sampled(self._config, self._sites, number, sites))
+        self._relay.share_keys(sites, outcome)
+        digests = self._relay.digests_after(number)
+        if not digests or set(self.members or ()) - digests.keys():
+            return None
+        try:
+            return self._conclude(digests, outcome)
+        except FederationError:
+            return None
 
-    def dismiss(self, sites: Sequence[str], facts: Mapping[str, Any], *, finished: bool) -> None:
-        """Even a site that missed the closing round gets the final model."""
+    def dismiss(self, sites: Sequence[str], facts: Mapping[str, Any], *, finished: bool) -> set[str]:
+        """Returns those that heard. Even a site that missed the closing round gets the model."""
         outcome = RoundOutcome("close", self._config.rounds + 1, sites)
         if finished:
-            self._catch_up(sites, outcome)
-        list(self._ask(wire.pack("end", {"finished": finished, **facts}), sites, outcome))
+            sites = self._relay.bring_up_to_date(sites, outcome)
+        return self.tell(wire.pack("end", {"finished": finished, **facts}), sites)
+
+    def final_state_for(self, sites: Sequence[str]) -> bytes | None:
+        return self._relay.final_state_for(sites, RoundOutcome("close", self._relay.round, sites))
+
+    def tell(self, message: bytes, sites: Sequence[str]) -> set[str]:
+        outcome = RoundOutcome("close", self._relay.round, sites)
+        return {site for site, _ in self._messenger.ask(message, sites, outcome)}
 
     def play(self, stage: str, number: int, sites: Sequence[str]) -> RoundOutcome:
         outcome = RoundOutcome(stage, number, sites)
-        present = self._catch_up(sites, outcome) if self.digest else sites
-        message = wire.pack("round", {"stage": stage, "round": number, "digest": self.digest})
-        digests: dict[str, str] = {}
-        while True:
-            total, present = self._step(message, present, digests, outcome)
-            if total is None or digests:
+        present = [site for site in sites if self.members is None or site in self.members]
+        present = self._relay.bring_up_to_date(present, outcome)
+        self._require_members(present, outcome)
+        header = {"stage": stage, "round": number, "digest": self._relay.digest}
+        for _ in range(MOST_MEMBER_SETS + 1):
+            replies = dict(self._messenger.ask(wire.pack("round", header), present, outcome))
+            if not (done := {site: r for site, r in replies.items() if r.kind == "done"}):
+                done, present = self._add_up(self._call_roll(replies, outcome), outcome)
+            self._require_members(done or present, outcome)
+            if done:
                 break
-            self._require_quorum(present, outcome)
+        else:
+            raise FederationError(f"{outcome.name} stopped: members kept dropping out of it.")
+        # Once a sum has opened, it had enough members, however few of them lived to say so.
+        if not any(reply.header.get("has_summed") for reply in done.values()):
+            self._require_quorum(done, outcome)
+        digests = {site: str(reply.header.get("digest")) for site, reply in done.items()}
+        return self._conclude(digests, outcome)
+
+    @property
+    def _is_fixing(self) -> bool:
+        """The opening's statistics are exact, so it has one set of members in any case."""
+        return not self._may_change or self._relay.round < 0
+
+    def _call_roll(self, replies: Replies, outcome: RoundOutcome) -> RollCall:
+        entries, least = {}, {}
+        for site, reply in replies.items():
+            try:
+                if reply.kind != "ready" or list(map(len, reply.parts)) != [ENTRY_BYTES]:
+                    raise MessageError("The answer to the roll call is malformed.")
+                least[site], entries[site] = reply.field("least", int), bytes(reply.parts[0])
+            except MessageError as error:
+                reject(site, error, outcome)
+        for site in sorted(entries, key=least.__getitem__, reverse=True):
+            if least[site] > len(entries) >= self._config.min_sites:
+                log.warning("%s: %s needs %d members.", outcome.name, site, least[site])
+                outcome.abstained.add(site)
+                del entries[site]
+        self._require_members(entries, outcome)
+        self._require_quorum(entries, outcome)
+        if self._is_fixing and outcome.stage != "check":
+            self.members = sorted(entries)
+        return RollCall.of(entries)
+
+    def _add_up(self, call: RollCall, outcome: RoundOutcome) -> tuple[Replies, list[str]]:
+        """Returns the replies that finish the round or, if a member dropped out, who is left."""
+        message = call.to_bytes()
+        while True:
+            total, uploaded, done = None, [], {}
+            for site, reply in self._messenger.ask(message, call.names, outcome):
+                if reply.kind == "done":
+                    done[site] = reply
+                    continue
+                try:
+                    if total is None or not uploaded:
+                        total = self._timer("aggregate", self._new_sum, reply)
+                    self._timer("aggregate", total.add, reply)
+                    uploaded.append(site)
+                except MessageError as error:
+                    reject(site, error, outcome)
+            if total is None or len(uploaded) < len(call.names):
+                return done, sorted(uploaded)
             message = self._timer("aggregate", total.total)
             outcome.sums += 1
 
+    def _new_sum(self, upload: wire.Message) -> Sum:
+        adders = {
+            **self._protection.server_side(self._relay.key_id or ""),
+            **steps.for_method(self._config),
+        }
+        if (scheme := upload.field("scheme", str)) not in adders:
+            raise MessageError("The upload was made with another protection.")
+        return adders[scheme](upload.field("topic", str))
+
+    def _conclude(self, digests: Mapping[str, str], outcome: RoundOutcome) -> RoundOutcome:
         outcome.sites = sorted(digests)
-        self._require_quorum(outcome.sites, outcome)
+        if outcome.stage == "check":
+            return outcome
         [(digest, holders)] = Counter(map(digests.get, outcome.sites)).most_common(1)
         # At the start a difference is normal: one seed gives other last bits on other processors.
-        if stage != "open" and 2 * holders <= len(digests):
+        if outcome.stage != "open" and 2 * holders <= len(digests):
             raise FederationError(
                 f"{outcome.name} stopped: there is no global model, since at most {holders} of its "
                 f"{len(digests)} sites ended it with the same one. A method must set site.shared "
@@ -133,81 +199,29 @@ class Coordinator:
                 "in site.personal."
             )
         outcome.majority = [site for site in outcome.sites if digests[site] == digest]
-        self.digest, self._holders = digest, set(outcome.majority)
-        if stage != "open" and (odd := sorted(digests.keys() - self._holders)):
+        self._relay.round, self._relay.digest = outcome.round, digest
+        if self._may_change:
+            self.members = None
+        if outcome.stage != "open" and (odd := sorted(digests.keys() - set(outcome.majority))):
             log.warning("%s: the global state differs at %s.", outcome.name, ", ".join(odd))
         return outcome
 
-    def _step(
-        self, message: bytes, sites: Sequence[str], digests: dict[str, str], outcome: RoundOutcome
-    ) -> tuple[Sum | None, list[str]]:
-        """Send one message, and add the uploads that answer it. Sites that are done say so."""
-        total, accepted = None, []
-        for site, reply in self._ask(message, sites, outcome):
-            try:
-                if reply.kind == "done":
-                    digests[site] = reply.field("digest", str)
-                    continue
-                if total is None or not accepted:
-                    total = self._new_sum(reply)
-                self._timer("aggregate", total.add, reply)
-                accepted.append(site)
-            except MessageError as error:
-                self._reject(site, error, outcome)
-        return total, accepted
+    def _require_members(self, sites: Collection[str], outcome: RoundOutcome) -> None:
+        if not (missing := sorted(set(self.members or ()).difference(sites))):
+            return
+        refused = [site for site in missing if site in {*outcome.abstained, *outcome.rejected}]
+        if not refused:
+            raise MembersAway(f"{outcome.name} stopped: {', '.join(missing)} did not answer.")
+        reason = f"{outcome.name} stopped: {', '.join(refused)} could not take part in it."
+        is_most = 2 * len(refused) > len(self.members or ())
+        raise MostAbstained(reason) if is_most else FederationError(reason)
 
-    def _new_sum(self, upload: wire.Message) -> Sum:
-        scheme = upload.field("scheme", str)
-        if scheme not in self._adders:
-            raise MessageError("The upload was made with another protection.")
-        return self._timer("aggregate", self._adders[scheme], upload.field("topic", str))
-
-    def _catch_up(self, sites: Sequence[str], outcome: RoundOutcome) -> list[str]:
-        """Relay the global state to the sites that lack it. Returns those that now hold it."""
-        if behind := [site for site in sites if site not in self._holders]:
-            request = wire.pack("fetch", {"digest": self.digest})
-            offers = (self._ask(request, [holder], outcome) for holder in sorted(self._holders))
-            states = (reply for offer in offers for _, reply in offer if reply.kind == "state")
-            if state := next(states, None):
-                relayed = wire.pack("state", state.header, map(bytes, state.parts))
-                replies = self._ask(relayed, behind, outcome)
-                self._holders |= {site for site, reply in replies if reply.kind == "done"}
-        return [site for site in sites if site in self._holders]
-
-    def _ask(
-        self, message: bytes, sites: Sequence[str], outcome: RoundOutcome
-    ) -> Iterator[tuple[str, wire.Message]]:
-        """The first whole reply of each site that answers this very message and takes part."""
-        reply_id, waiting = wire.unpack(message).id, set(sites)
-        for site, data in self._transport(message, sites):
-            try:
-                if site not in waiting:
-                    raise MessageError("The reply was sent twice, or unasked.")
-                reply = wire.unpack(data)
-                if reply.field("topic", str) != reply_id:
-                    raise MessageError("The reply belongs to another round or step.")
-            except MessageError as error:
-                self._reject(site, error, outcome)
-                continue
-            waiting.remove(site)
-            if reply.kind == "out":
-                outcome.abstained.add(site)
-            else:
-                yield site, reply
-
-    def _reject(self, site: str, error: MessageError, outcome: RoundOutcome) -> None:
-        outcome.rejected[site] = str(error)
-        log.warning("%s: a message from %s was rejected. %s", outcome.name, site, error)
-
-    def _require_quorum(self, sites: Sequence[str], outcome: RoundOutcome) -> None:
+    def _require_quorum(self, sites: Collection[str], outcome: RoundOutcome) -> None:
         if len(sites) >= self._config.min_sites:
             return
         reason = (
             f"{outcome.name} stopped: {len(sites)} of {len(outcome.asked)} sites took "
             f"part, and min_sites is {self._config.min_sites}."
         )
-        raise (
-            MostAbstained(reason)
-            if len(outcome.abstained) > len(sites)
-            else FederationError(reason)
-        )
+        is_most = len(outcome.abstained) > len(sites)
+        raise MostAbstained(reason) if is_most else FederationError(reason)
