@@ -20,7 +20,8 @@ from sealfed.output.status import LOCK
 FORMAT = 1
 CARD, CONFIG = "model.json", "config.toml"
 
-SPENDING, REPORT = "privacy.jsonl", "report.html"
+SPENDING, MEMBERS, REPORT = "privacy.jsonl", "members.json", "report.html"
+FINAL_STATE = "final-state.sfed"
 AUDIT, AUDIT_PAGE = "audit.json", "audit.html"
 
 _MADE_FROM_THE_RUN = ("summary.json", REPORT, AUDIT, AUDIT_PAGE)
@@ -32,6 +33,7 @@ _OUTPUTS = (
     "sites",
     "transcript",
     "checkpoint",
+    FINAL_STATE,
 )
 _LONGEST_NAME = 200
 # What runs used before these settings had defaults that depend on the study.

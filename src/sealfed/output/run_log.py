@@ -14,12 +14,17 @@ from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.run_folder import FORMAT, RunFolder
 from sealfed.protection import plaintext
 from sealfed.protection.selective import in_clear
-from sealfed.protocol.coordinator import RoundOutcome, Transport
+from sealfed.protocol.messenger import Transport
+from sealfed.protocol.outcome import RoundOutcome
 
 log = logging.getLogger(__name__)
 
 _WAYS = ("up", "down")
 SUM_OF_TWO = "In a sum of two sites, each can work out the other's update."
+MEMBERS_CHANGE = (
+    "Any site can work out much of the update of a site that leaves or joins, from the totals "
+    "with it and without it. Only differential privacy bounds that."
+)
 
 
 @dataclass
@@ -32,12 +37,14 @@ class RunLog:
     def __init__(self, folder: RunFolder | None = None, record: bool = False) -> None:
         self.folder, self.timer = folder, Timer()
         self.rounds: list[dict[str, Any]] = []
+        self.members_may_change = True  # As in every simulation.
         self.started = time.perf_counter()
         self._record, self._exchanges = folder.record if folder and record else None, 0
         self._bytes = {way: {"ciphertext": 0, "clear": 0, "metadata": 0} for way in _WAYS}
         self._took_part: set[str] = set()
         self._sum_sizes: set[int] = set()  # Over the whole run, with rounds that were tried again.
         self._has_warned = False
+        self._round, self._roll_calls = 0, 0
         self.start_round()
 
     def expect(self, sites: int) -> None:
@@ -62,8 +69,8 @@ class RunLog:
             kind = (
                 "clear" if scheme.startswith((plaintext.SCHEME, in_clear.PREFIX)) else "ciphertext"
             )
-            if way == "down" and message.kind == "total":
-                self._note_sum(message.field("sites", int))
+            if way == "down":
+                self._note(message)
         except MessageError:
             payload, kind = 0, "metadata"
         self._bytes[way][kind] += payload * len(sites)
@@ -91,6 +98,7 @@ class RunLog:
             "absent": outcome.absent,
             "rejected": outcome.rejected,
             "absences": len(outcome.absent),
+            "redos": max(0, self._roll_calls - 1),
             "sums": outcome.sums,
             "sum_sizes": self.round_sums,
             "smallest_sum": min(self.round_sums, default=None),
@@ -142,6 +150,7 @@ class RunLog:
             "sites": max([len(self._took_part), *sizes]),
             "smallest_sum": min(self._sum_sizes, default=None),
             "absences": sum(line.get("absences", len(line["absent"])) for line in self.rounds),
+            "redos": sum(line.get("redos", 0) for line in self.rounds),
         }
 
     def summary(
@@ -155,6 +164,7 @@ class RunLog:
             "protection": config.protection.name,
             "selective": bool(config.method.traits.clear_steps),
             **attendance,
+            "absence": "continue" if self.members_may_change else "wait",
             "warning": SUM_OF_TWO if has_two else None,
             "rounds": config.rounds,
             **self._totals(),
@@ -165,6 +175,14 @@ class RunLog:
                 ["method", "shared_values", "clear_values", "base", "global", "personal"]
             ),
         }
+
+    def _note(self, message: wire.Message) -> None:
+        if message.kind == "round" and message.field("round", int) != self._round:
+            self._round, self._roll_calls = message.field("round", int), 0
+        elif message.kind == "members":
+            self._roll_calls += 1
+        elif message.kind == "total":
+            self._note_sum(message.field("sites", int))
 
     def _note_sum(self, sites: int) -> None:
         self.round_sums.append(sites)

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from sealfed.base.wording import listed
 from sealfed.config.protections import described
 from sealfed.output import statistics_text
+from sealfed.output.run_log import MEMBERS_CHANGE
 
 Rows = Iterator[tuple[str, str]]
 
@@ -62,6 +63,10 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
         yield from statistics_text.of_fit(summary["fit"])
     if summary.get("absences"):
         yield "Absences", f"{summary['absences']} (rounds.jsonl has them by round)"
+    if summary.get("redos"):
+        yield "Rounds redone", f"{summary['redos']}, after a member dropped out"
+    if summary.get("absence") == "continue":
+        yield "Members", f"may change between rounds. {MEMBERS_CHANGE}"
     if summary.get("base"):
         yield "Untuned model", score(summary["base"])
     if summary["method"] and (summary["global"] or "tables" not in summary):

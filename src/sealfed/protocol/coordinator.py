@@ -44,7 +44,13 @@ class Coordinator:
     """With `may_change`, a round goes on without a site that is absent. Otherwise it fails."""
 
     def __init__(
-        self, config: Config, roster: Roster, transport: Transport, timer: Timer, *, may_change: bool
+        self,
+        config: Config,
+        roster: Roster,
+        transport: Transport,
+        timer: Timer,
+        *,
+        may_change: bool,
     ) -> None:
         self._config, self._roster, self._sites = config, roster, sorted(roster.sites)
         self._messenger, self._timer, self._may_change = Messenger(transport), timer, may_change
@@ -95,17 +101,31 @@ class Coordinator:
         except FederationError:
             return None
 
-    def dismiss(self, sites: Sequence[str], facts: Mapping[str, Any], *, finished: bool) -> set[str]:
+    def dismiss(
+        self, sites: Sequence[str], facts: Mapping[str, Any], *, finished: bool
+    ) -> set[str]:
         """Returns those that heard. Even a site that missed the closing round gets the model."""
         outcome = RoundOutcome("close", self._config.rounds + 1, sites)
         if finished:
             sites = self._relay.bring_up_to_date(sites, outcome)
-        return self.tell(wire.pack("end", {"finished": finished, **facts}), sites)
+        return self._tell(wire.pack("end", {"finished": finished, **facts}), sites)
 
     def final_state_for(self, sites: Sequence[str]) -> bytes | None:
-        return self._relay.final_state_for(sites, RoundOutcome("close", self._relay.round, sites))
+        """For `dismiss_late`. Only these sites can open it."""
+        outcome = RoundOutcome("close", self._relay.round, sites)
+        self._relay.bring_up_to_date(list(self._messenger.statuses), outcome)
+        return self._relay.final_state_for(sites, outcome)
 
-    def tell(self, message: bytes, sites: Sequence[str]) -> set[str]:
+    def dismiss_late(
+        self, sites: Sequence[str], facts: Mapping[str, Any], final_state: bytes | None
+    ) -> set[str]:
+        """As `dismiss`, when no other site is left to relay the model."""
+        statuses, last = self._messenger.statuses, self._relay.round
+        if final_state:
+            self._tell(final_state, [site for site in sites if statuses[site].round < last])
+        return self._tell(wire.pack("end", {"finished": True, **facts}), sites)
+
+    def _tell(self, message: bytes, sites: Sequence[str]) -> set[str]:
         outcome = RoundOutcome("close", self._relay.round, sites)
         return {site for site, _ in self._messenger.ask(message, sites, outcome)}
 

@@ -63,7 +63,9 @@ class Keyring:
         return SiteKeys(secret, _unpacked(SiteKeys(secret).decrypt(_BUNDLE, parts[:3])))
 
     def _bundle(self, keys: SiteKeys, public: Mapping[str, bytes]) -> bytes:
-        parts = keys.encrypt(_BUNDLE, wire.pack("keys", {"names": [*keys.keys]}, keys.keys.values()))
+        parts = keys.encrypt(
+            _BUNDLE, wire.pack("keys", {"names": [*keys.keys]}, keys.keys.values())
+        )
         parts += [
             seal_to(key, keys.secret, self._statement(name, _BUNDLE, b""))
             for name, key in public.items()

@@ -20,9 +20,9 @@ MOST_MEMBER_SETS = 5  # For one round, where members may change.
 MOST_RETIREMENTS = 3
 
 TO_GO_ON_WITHOUT = (
-    'To go on with other members, restart the server and every site with --set '
-    'deploy.absence=continue. Each site could then work out much of the update of a site that '
-    'has left or joined, from the totals with it and without it.'
+    "To go on with other members, restart the server and every site with --set "
+    "deploy.absence=continue. Each site could then work out much of the update of a site that "
+    "has left or joined, from the totals with it and without it."
 )
 
 _WHOLE_RUN = "run"

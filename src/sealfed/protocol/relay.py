@@ -7,7 +7,7 @@ from sealfed.base import wire
 from sealfed.protocol.messenger import Messenger
 from sealfed.protocol.outcome import RoundOutcome
 
-_BUNDLE_SIZE = 8  # Recipients. Each of them downloads the sealed secret of every other.
+BUNDLE_SIZE = 8  # Recipients. Each of them downloads the sealed secret of every other.
 
 
 class Relay:
@@ -65,9 +65,10 @@ class Relay:
     def _pass_keys_on(self, outcome: RoundOutcome) -> bool:
         """Returns False if they are needed and no holder answers."""
         lacking = [site for site in sorted(self.encryption_keys) if not self._holds_keys(site)]
-        for start in range(0, len(lacking), _BUNDLE_SIZE):
-            names = lacking[start : start + _BUNDLE_SIZE]
-            request = wire.pack("fetch-keys", {"to": names}, map(self.encryption_keys.get, names))  # type: ignore[arg-type]
+        for start in range(0, len(lacking), BUNDLE_SIZE):
+            names = lacking[start : start + BUNDLE_SIZE]
+            signed = [self.encryption_keys[name] for name in names]
+            request = wire.pack("fetch-keys", {"to": names}, signed)
             holders = filter(self._holds_keys, list(self._statuses))
             if not (keys := self._fetch(request, "keys", holders, outcome)):
                 return False

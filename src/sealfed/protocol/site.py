@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from sealfed.base import wire
-from sealfed.base.errors import ConfigError, FederationError, MessageError, explain
+from sealfed.base.errors import ConfigError, FederationError, MessageError, WriteError, explain
 from sealfed.base.timing import Timer
 from sealfed.config.settings import Config
 from sealfed.protection.description import SiteSide
@@ -63,6 +63,11 @@ class Site:
         self._digested = known
         return known[2]
 
+    @property
+    def holds(self) -> int:
+        """The round that its state is from. Before the opening, -1."""
+        return self.state.round if self.state.schema else -1
+
     def handle(self, data: bytes) -> bytes:
         """Answer the server. An error is logged locally, and the server hears only "out"."""
         reply_id = kind = ""
@@ -85,10 +90,10 @@ class Site:
             retired, self.keys = self.keys.id, None
             try:
                 self._membership.retire(retired)
-            except (FederationError, OSError) as worse:
+            except (FederationError, WriteError) as worse:
                 self.failure = worse
         in_opening = self._stage in _OPENING and kind in ("round", "members", "total")
-        is_final = isinstance(self.failure, FederationError | OSError)
+        is_final = isinstance(self.failure, FederationError | WriteError)
         self.is_fatal = kind == "hello" or in_opening or is_final
         if not self.is_fatal:
             log.warning("%s abstains from this round. %s", self.name, explain(error))
@@ -128,7 +133,9 @@ class Site:
                 return self._status("done", message.id)
             case "fetch-keys":
                 names = _names(message)
-                bundle = keyring.bundle(keys, dict(zip(names, _parts(message, len(names)), strict=True)))
+                bundle = keyring.bundle(
+                    keys, dict(zip(names, _parts(message, len(names)), strict=True))
+                )
                 return wire.pack("keys", {"topic": message.id}, [bundle])
             case "fetch":
                 self._require_state(message)
@@ -141,7 +148,7 @@ class Site:
                 return wire.pack("final-state", {"topic": message.id}, parts)
         raise MessageError(f'There is no message of kind "{message.kind}".')
 
-    def _greet(self, hello: wire.Message) -> bytes:
+    def require_compatible(self, hello: wire.Message) -> None:
         membership, library = self._membership, self._config.protection.chosen.library
         membership.require_trust()
         if hello.field("roster", str) != membership.roster.digest:
@@ -160,12 +167,17 @@ class Site:
                 f"This site has {library}, and the server {other!r}, which cannot read each "
                 "other's ciphertexts. Install the same release of sealfed everywhere."
             )
-        run = hello.field("run", str)
+
+    def _greet(self, hello: wire.Message) -> bytes:
+        self.require_compatible(hello)
+        run, membership = hello.field("run", str), self._membership
         if self.keyring is None or self.keyring.run != run:
             self.keyring = Keyring(self._identity, membership.roster, run)
             self.keys = self._round = None
-        members = membership.required(has_opened=bool(self.state.schema))
-        return self._status("done", hello.id, [self.keyring.signed_encryption_key()], members=members)
+        members = membership.required(has_opened=self.holds >= 0)
+        return self._status(
+            "done", hello.id, [self.keyring.signed_encryption_key()], members=members
+        )
 
     def _adopt(self, keys: SiteKeys) -> None:
         if keys.id in self._membership.retired_keys:
@@ -218,13 +230,15 @@ class Site:
         if message.field("digest", str) != self.digest:
             raise _Behind
 
-    def _status(self, kind: str, reply_id: str, parts: list[bytes] | None = None, **more: Any) -> bytes:
+    def _status(
+        self, kind: str, reply_id: str, parts: list[bytes] | None = None, **more: Any
+    ) -> bytes:
         """A reply that tells the server which keys and which state this site holds."""
         header = {
             "topic": reply_id,
             "key": self.keys and self.keys.id,
             "retired": self._membership.retired_keys,
-            "holds": self.state.round if self.state.schema else -1,
+            "holds": self.holds,
             "digest": self.digest,
         }
         return wire.pack(kind, header | more, parts or ())

@@ -1,24 +1,19 @@
 """All that a site carries from one round to the next, and how the common part of it is relayed."""
 
 import json
-import os
 from dataclasses import dataclass, field, replace
 
 import safetensors.torch
 import xxhash
-from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hashes, hmac
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from sealfed.base import arrays, wire
 from sealfed.base.arrays import Tensors
-from sealfed.base.errors import MessageError
+from sealfed.protection.description import Ranges
 from sealfed.protection.secret import SiteKeys
 
 Yardstick = tuple[float, float]
 """The norm of a usual update, and the steps times the learning rate that it took."""
-
-_NONCE_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -34,6 +29,7 @@ class State:
     schema: str = ""  # As JSON, once the sites have agreed on it.
     terms: str = ""  # As JSON: the settings that deployed sites found they had in common.
     yardstick: Yardstick | None = None
+    ranges: dict[str, Ranges] = field(default_factory=dict)  # Of the last round's means.
 
     def digest(self, keys: SiteKeys) -> str:
         """Lets the server see which sites agree. Without the key it cannot test a guess."""
@@ -47,21 +43,11 @@ class State:
 
     def seal(self, keys: SiteKeys, reply_id: str) -> bytes:
         """The common part, under AES-GCM, for a site that is behind."""
-        nonce = os.urandom(_NONCE_BYTES)
-        encryptor = Cipher(algorithms.AES(keys.derive("relay")), modes.GCM(nonce)).encryptor()
-        sealed = encryptor.update(self.common_bytes()) + encryptor.finalize()
-        return wire.pack("state", {"topic": reply_id}, [nonce, sealed, encryptor.tag])
+        return wire.pack("state", {"topic": reply_id}, keys.encrypt("relay", self.common_bytes()))
 
     def caught_up(self, keys: SiteKeys, message: wire.Message) -> "State":
         """This state, with its common part replaced by a sealed one."""
-        try:
-            nonce, sealed, tag = message.parts
-            mode = modes.GCM(bytes(nonce), bytes(tag))
-            decryptor = Cipher(algorithms.AES(keys.derive("relay")), mode).decryptor()
-            content = decryptor.update(sealed) + decryptor.finalize()
-        except (InvalidTag, ValueError):
-            raise MessageError("The relayed state was altered, or has another key.") from None
-        return self.with_common(content)
+        return self.with_common(keys.decrypt("relay", message.parts))
 
     def common_bytes(self) -> bytes:
         return wire.pack("common-state", {}, [self._counters(), _saved(self._common())])
@@ -72,6 +58,7 @@ class State:
     def with_common(self, data: bytes) -> "State":
         counters, stored = map(bytes, wire.unpack(data, "common-state").parts)
         number, digits, *agreed = json.loads(counters)
+        ranges = agreed.pop() if agreed and isinstance(agreed[-1], dict) else {}
         yardstick = tuple(agreed.pop()) if agreed and isinstance(agreed[-1], list) else None
         groups: dict[str, Tensors] = {"shared": {}, "scaling": {}}
         for path, tensor in safetensors.torch.load(stored).items():
@@ -79,14 +66,14 @@ class State:
             groups[group][name] = tensor
         shared, scaling = groups.values()
         state = State(shared, self.personal, scaling, digits, number, self.rounds_trained, *agreed)
-        return replace(state, yardstick=yardstick)
+        return replace(state, yardstick=yardstick, ranges=ranges)
 
     def with_personal(self, data: bytes) -> "State":
         [stored] = wire.unpack(data, "personal-state").parts
         return replace(self, personal=safetensors.torch.load(bytes(stored)))
 
     def _counters(self) -> bytes:
-        agreed = filter(None, [self.schema, self.terms, self.yardstick])
+        agreed = filter(None, [self.schema, self.terms, self.yardstick, self.ranges])
         return json.dumps([self.round, self.digits, *agreed], sort_keys=True).encode()
 
     def _common(self) -> Tensors:

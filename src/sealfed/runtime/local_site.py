@@ -1,6 +1,7 @@
 """A site as this process runs it, and the report that it gives of each message."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from sealfed.base.timing import Timer
 from sealfed.learning.dp.account import PrivacyEvent, Spending
 from sealfed.protection.description import SiteSide
 from sealfed.protection.secret import SiteKeys
+from sealfed.protocol.identity import Identity
+from sealfed.protocol.membership import Membership
 from sealfed.protocol.site import Site
 from sealfed.protocol.state import State
 from sealfed.runtime.site_program import SiteProgram
@@ -73,20 +76,21 @@ class SiteReport:
 
 
 class LocalSite(Site):
-    """Built from the study and a name. It shares no state with other sites of the process."""
+    """Built from the study and an identity. It shares no state with other sites of the process."""
 
     def __init__(
         self,
-        name: str,
+        identity: Identity,
         draft: StudyDraft,
-        keys: SiteKeys,
-        side: SiteSide,
+        membership: Membership,
+        side_for: Callable[[SiteKeys], SiteSide],
         spending: Spending,
         program: type[SiteProgram] = SiteProgram,
     ) -> None:
         timer = Timer()
-        self.program, self._spending = program(name, draft, timer, keys.derive, spending), spending
-        super().__init__(name, draft.config, keys, side, self.program, timer)
+        self.program = program(identity.name, draft, timer, self._secret, spending)
+        self._spending = spending
+        super().__init__(identity, draft.config, membership, side_for, self.program, timer)
 
     def report(self) -> SiteReport:
         program = self.program
@@ -98,5 +102,9 @@ class LocalSite(Site):
             seconds,
             self._spending.entries[self.name],
             self.failure,
-            bool(self.failure and (self.opening or isinstance(self.failure, WriteError))),
+            self.is_fatal,
         )
+
+    def _secret(self, purpose: str) -> bytes:
+        assert self.keys is not None
+        return self.keys.derive(f"method/{purpose}")

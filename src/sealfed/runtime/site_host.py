@@ -14,7 +14,7 @@ from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.reports import run_report
 from sealfed.output.run_folder import SPENDING
 from sealfed.output.run_log import RunLog
-from sealfed.protocol.coordinator import RoundOutcome
+from sealfed.protocol.outcome import RoundOutcome
 from sealfed.protocol.state import State
 from sealfed.runtime import resume
 from sealfed.runtime.local_site import SiteReport

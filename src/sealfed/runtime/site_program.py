@@ -18,7 +18,7 @@ from sealfed.learning.dp.account import Spending
 from sealfed.learning.training import Sums
 from sealfed.methods import outliers
 from sealfed.protection.requests import Request, SumRequest
-from sealfed.protocol.site import Play
+from sealfed.protocol.site_round import Play
 from sealfed.protocol.state import State
 from sealfed.runtime.site_training import Models, SiteTraining, models
 from sealfed.runtime.study import Study, StudyDraft

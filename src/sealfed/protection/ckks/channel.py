@@ -1,4 +1,4 @@
-"""Lanes under CKKS."""
+"""Lanes under one shared CKKS key."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +11,10 @@ from sealfed.protection.secret import SiteKeys
 
 
 class CkksChannel:
+    """With no masks, so whoever has the key can read any one upload."""
+
+    masked_width: lanes.Width | None = None
+
     def __init__(self, keys: SiteKeys) -> None:
         self._cipher, self._key_id = parallel_cipher.of(keys.keys[SCHEME]), keys.id
 

@@ -12,9 +12,11 @@ from sealfed.base import arrays, wire
 from sealfed.base.arrays import Floats
 from sealfed.base.errors import ConfigError
 from sealfed.protection import plaintext
-from sealfed.protection.ckks import default
+from sealfed.protection.ckks import adder, default, seal
+from sealfed.protection.ckks.channel import CkksChannel
 from sealfed.protection.ckks.classic_key import SCHEME, SLOTS, ClassicKey, ClassicSum, Parameters
 from sealfed.protection.description import Adders, Exchange, RoundContext, SiteSide
+from sealfed.protection.encoding.coder import Coder
 from sealfed.protection.pricing import REPLY_ID, Cost, Job, Price, Quote, Traffic
 from sealfed.protection.requests import MeanRequest
 from sealfed.protection.secret import SiteKeys
@@ -25,10 +27,10 @@ _ROOM_TO_GROW = 4  # Over the first weights, in the outer prime.
 
 
 class CkksClassic(default.Ckks):
-    """The paper hides no scores, and its primes could not hold them, so they go as under `ckks`."""
+    """The paper hides no scores, and its primes could not hold them, so they go as packed lanes."""
 
     leaks = "each site's example count, but no weight or score"
-    security_bits = 128
+    security_bits, has_masks = 128, False
     own_settings = ("outer", "inner", "as_published")
 
     @property
@@ -47,8 +49,11 @@ class CkksClassic(default.Ckks):
         return super().new_keys() | {SCHEME: ClassicKey.generate(self.parameters).to_bytes()}
 
     def site_side(self, keys: SiteKeys) -> SiteSide:
+        seal.require_room()
         key = _loaded(keys.keys[SCHEME])
-        return _SiteSide(key, keys.id, super().site_side(keys), may_wrap=self.settings.as_published)
+        return _SiteSide(
+            key, keys.id, Coder(CkksChannel(keys)), may_wrap=self.settings.as_published
+        )
 
     def server_side(self, key_id: str) -> Adders:
         weigh = partial(
@@ -86,6 +91,7 @@ class _SiteSide:
             arrays.peak(name, array)
         values = np.concatenate([np.empty(0), *flat.values()])
         [weight] = yield from plaintext.PlainSide().total([request.weight], context)
+        arrays.require_weight(weight)
         fraction = request.weight / weight
         total = yield context.timer("encrypt", self._encrypt, values, fraction, context.reply_id)
         ends = np.cumsum([spec.size for spec in order])
@@ -131,9 +137,19 @@ def smallest_primes(weights: Floats, sites: int, tolerance: float) -> Parameters
 def _cost(parameters: Parameters, traffic: Traffic, sites: int) -> Cost:
     cost = default.cost_of_totals(traffic.totals, sites)
     for specs, _ in traffic.means:
-        blocks = math.ceil(sum(spec.size for spec in specs) / SLOTS)
-        cost += _price(parameters).of(blocks) + _COST_OF_WEIGHTS
+        vectors = math.ceil(sum(spec.size for spec in specs) / SLOTS)
+        cost += _price(parameters).of(vectors) + _COST_OF_WEIGHTS
     return cost
+
+
+@cache
+def _price_of_lanes() -> Price:
+    coder = Coder(CkksChannel(SiteKeys(keys={adder.SCHEME: seal.generate_key()})))
+    return Price.measured(
+        lambda: coder.encode_numbers([1.0], REPLY_ID),
+        adder.add,
+        lambda total: coder.decode_numbers(total, 1),
+    )
 
 
 @cache

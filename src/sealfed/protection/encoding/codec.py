@@ -68,7 +68,11 @@ def lane_count(pieces: Sequence[Piece], width: lanes.Width) -> int:
 
 
 def encode(
-    update: Update, weight: float, specs: Sequence[Spec], pieces: Sequence[Piece], width: lanes.Width
+    update: Update,
+    weight: float,
+    specs: Sequence[Spec],
+    pieces: Sequence[Piece],
+    width: lanes.Width,
 ) -> Iterator[Floats]:
     loads = []
     own = ranges(update, specs, weight)
@@ -95,7 +99,11 @@ def encode(
 
 
 def decode(
-    runs: Iterable[Floats], sites: int, specs: Sequence[Spec], pieces: Sequence[Piece], width: lanes.Width
+    runs: Iterable[Floats],
+    sites: int,
+    specs: Sequence[Spec],
+    pieces: Sequence[Piece],
+    width: lanes.Width,
 ) -> Decoded:
     reader = lanes.Reader(runs)
     [weight] = width.read_wide(reader, 1)

@@ -12,7 +12,7 @@ from sealfed.config import compatibility
 from sealfed.config.compatibility import Terms
 from sealfed.data.agreement import secure_sums
 from sealfed.data.agreement.secure_sums import Summing
-from sealfed.protocol.site import Play
+from sealfed.protocol.site_round import Play
 from sealfed.protocol.state import State
 from sealfed.runtime.site_program import SiteProgram
 from sealfed.runtime.study import StudyDraft
@@ -25,10 +25,12 @@ class CheckedProgram(SiteProgram):
     """The agreed terms become part of the common state, for sites that join later."""
 
     def play(self, stage: str, number: int, state: State) -> Play:
+        if stage == "check":
+            yield from _with_the_majority(_of_settings(self.draft))
+            return state
         if stage != "open":
             return (yield from super().play(stage, number, state))
         settings = _of_settings(self.draft)
-        yield from _with_the_majority(settings)
         state = yield from super().play(stage, number, State({}))
         model = self.draft.settle(state.schema).fingerprint()
         yield from _with_the_majority(model)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from sealfed.base.errors import ConfigError
 from sealfed.config.settings import Config
 from sealfed.output.run_folder import RunFolder
+from sealfed.output.run_log import MEMBERS_CHANGE
 from sealfed.protocol.identity import Identity, Roster
 from sealfed.runtime.deploy import certificates, fingerprints, identities
 from sealfed.runtime.deploy.identities import SERVER, Card, PrivateKeys
@@ -143,6 +144,11 @@ def require_deployable(config: Config, sites: int) -> None:
     if config.method.traits.pools:
         raise ConfigError(
             f"{config.method.name} trains on all sites' rows in one place, so it is for simulation."
+        )
+    if config.fraction < 1 and config.deploy.absence == "wait":
+        raise ConfigError(
+            f"With fraction below 1, a round's members change. {MEMBERS_CHANGE} If all sites "
+            'accept this, set deploy.absence = "continue".'
         )
     if sites < config.min_sites:
         raise ConfigError(f"There are {sites} site(s), and min_sites is {config.min_sites}.")

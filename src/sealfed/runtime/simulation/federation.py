@@ -1,6 +1,7 @@
 """A whole federation in one process. Its sites and its server exchange real bytes."""
 
 import json
+import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,7 +22,10 @@ from sealfed.output.run_log import RunLog
 from sealfed.protection.description import SiteSide
 from sealfed.protection.error_meter import ErrorMeter, Observed
 from sealfed.protection.secret import SiteKeys
-from sealfed.protocol.coordinator import Coordinator, MostAbstained, RoundOutcome
+from sealfed.protocol.coordinator import Coordinator
+from sealfed.protocol.identity import Identity, Roster
+from sealfed.protocol.membership import Membership
+from sealfed.protocol.outcome import MostAbstained, RoundOutcome
 from sealfed.runtime.local_site import LocalSite
 from sealfed.runtime.result import Result
 from sealfed.runtime.resume import require_same_arguments, require_same_terms
@@ -98,17 +102,26 @@ class Simulation:
         config, self._run_log = draft.config, RunLog(folder, record)
         self._host = host = SiteHost(draft, self._run_log)
         self._meter = ErrorMeter(self._run_log.leave_out) if config.eval.error else None
-        keys = SiteKeys(keys=config.protection.chosen.new_keys())
-        self.sites = {
-            name: LocalSite(name, draft, keys, self._site_side(keys), host.spending)
-            for name in host.reports
-        }
+        self.identities = {name: Identity(name) for name in host.reports}
+        self.roster = Roster({name: each.public for name, each in self.identities.items()})
+        self.sites = {name: self.new_site(name) for name in self.identities}
         self.pool = WorkerPool(host, self.sites)
         self.pool.are_observed = bool(self._meter)
         transport = self._run_log.counted(self.deliver)
-        self._server = Coordinator(config, [*self.sites], keys.id, transport, self._run_log.timer)
+        self._server = Coordinator(
+            config, self.roster, transport, self._run_log.timer, may_change=True
+        )
+        self._run = secrets.token_hex(16)
         self._opening: RoundOutcome | None = None
         self._resumed_at: int | None = None
+
+    def new_site(self, name: str) -> LocalSite:
+        draft, identity = self._host.draft, self.identities[name]
+        membership = Membership(self.roster, draft.config.min_sites, may_change=True)
+        return LocalSite(identity, draft, membership, self._site_side, self._host.spending)
+
+    def greet(self) -> None:
+        self._server.greet(list(self.sites), self._run, {})
 
     def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         return self.pool.deliver(message, names)
@@ -122,6 +135,7 @@ class Simulation:
             self._resumed_at = checkpoint.round
         else:
             with self._reasons():
+                self.greet()
                 self._opening = self._server.open()
             self._host.end_round(self._opening)
         return self._host.study
@@ -185,7 +199,8 @@ class Simulation:
         require_same_terms(self._terms, facts["terms"])
         for name, state in self._host.restore(checkpoint).items():
             self.sites[name].state = state
-        self._server.restore(next(iter(self.sites.values())).digest, self.sites)
+        self._server.restore(checkpoint.round)
+        self.greet()
 
     @contextmanager
     def _reasons(self) -> Iterator[None]:

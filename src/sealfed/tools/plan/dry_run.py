@@ -79,7 +79,7 @@ class DryRun(Simulation):
 
     def relay_bytes(self) -> int:
         site = self.sites[self.cast[0]]
-        return len(site.state.seal(site.keys, ""))
+        return len(site.state.seal(SiteKeys(), ""))
 
     def deliver(self, message: bytes, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         for name in names:

@@ -1,8 +1,10 @@
 """From a dry run, prices and a few timed steps to a plan."""
 
 import time
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +20,7 @@ from sealfed.data import scaling
 from sealfed.output.run_log import SUM_OF_TWO
 from sealfed.protection.pricing import Cost, Job, Traffic
 from sealfed.protocol import coordinator
+from sealfed.protocol.relay import BUNDLE_SIZE
 from sealfed.runtime.site_host import deterministic
 from sealfed.runtime.site_training import models
 from sealfed.tools.plan.dry_run import DryRun
@@ -77,6 +80,7 @@ class _Forecast:
         protections = []
         for row, price in self._quotes(tolerance):
             total, one_round = self._cost(cache(partial(self._priced, price)))
+            total += self._cost_of_keys(row["name"])
             row |= {
                 **{f"bytes_{way}": total[way] for way in ("up", "down")},
                 "bytes_a_round": one_round["up"] + one_round["down"],
@@ -129,8 +133,10 @@ class _Forecast:
                 )
 
     def _priced(self, price: Callable[[Traffic, int], Cost], stage: str, site: str) -> Cost:
-        traffic = self._dry_run.traffic(stage, site)
-        sites = len(self._samples[0] if stage == "train" else self._names)
+        """The stage "repeat" is any round of training but the first."""
+        traffic = self._dry_run.traffic(stage.replace("repeat", "train"), site)
+        traffic = replace(traffic, is_repeated=stage == "repeat")
+        sites = len(self._samples[0] if stage in ("train", "repeat") else self._names)
         return traffic.other + price(traffic, sites)
 
     def _cost(self, of: Callable[[str, str], Cost]) -> tuple[Cost, Cost]:
@@ -138,7 +144,7 @@ class _Forecast:
         relay, holders = self._dry_run.relay_bytes(), set(self._names)
         stages = [
             ("open", self._names),
-            *(("train", d) for d in self._samples),
+            *(("repeat" if index else "train", each) for index, each in enumerate(self._samples)),
             ("close", self._names),
         ]
         costs = []
@@ -147,6 +153,12 @@ class _Forecast:
             relays = Counter(up=relay * bool(behind), down=relay * behind)
             costs.append(sum((of(stage, site) for site in sites), relays))
         return sum(costs, Counter()), costs[-2]
+
+    def _cost_of_keys(self, protection: str) -> Cost:
+        """One site makes them, and the server passes them on to the rest."""
+        keys = described(protection)(self._config.protection).new_keys()
+        size, others = sum(map(len, keys.values())), len(self._names) - 1
+        return Counter(up=size * math.ceil(others / BUNDLE_SIZE), down=size * others)
 
     def _seconds_of_work(self) -> float:
         """Training, scoring and the method's own arithmetic, over all sites and rounds."""
