@@ -9,7 +9,7 @@ from sealfed.base import wire
 from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import prepare
 
-PROTECTIONS = ["ckks", "ckks-classic", "none"]
+PROTECTIONS = ["ckks", "secagg", "ckks-classic", "none"]
 
 # Two ciphertexts at three digits to a lane, so wider digits are not to be had for free.
 PACKED = 48_000

@@ -15,6 +15,7 @@ from sealfed.base import wire
 from sealfed.protection.ckks import seal
 from sealfed.protection.ckks.parallel_cipher import ParallelCipher
 from sealfed.protection.encoding import lanes
+from sealfed.protection.requests import SumRequest
 
 SHAPES = {
     "normal": lambda random, size: random.standard_normal(size),
@@ -73,7 +74,7 @@ def test_the_measured_error_is_the_real_one(key, alike):
     values = np.random.default_rng(3).standard_normal((20, PACKED))
     values = values[[0] * 20] if alike else values
     layout, uploads = encrypt_all(key, [{"w": value} for value in values], [1] * 20)
-    decoded = key.decrypt_with_error(add(uploads), layout)
+    decoded = key.coder.decode(add(uploads), layout)
     real = relative_error(decoded.mean["w"], exact_mean(values, None))
     assert decoded.error == pytest.approx(real, rel=0.2)
 
@@ -82,7 +83,7 @@ def test_the_measured_error_is_the_real_one(key, alike):
 def test_full_lanes_stay_exact_under_the_noise_of_the_most_sites(sites):
     """Adding one ciphertext to itself r times gives the noise of r² sites."""
     cipher, repeats = seal.Cipher(seal.generate_key()), int(np.ceil(sites**0.5))
-    full = np.full(lanes.PER_BLOCK, (2.0 ** (lanes.lane_bits(sites) - 1) - 1) // repeats)
+    full = np.full(lanes.PER_BLOCK, (2.0 ** (lanes.Width.unmasked(sites).bits - 1) - 1) // repeats)
     [part] = cipher.encrypt(lanes.to_blocks([full], len(full), ""), lanes.scale(sites))
     total = seal.Blocks()
     for _ in range(repeats):
@@ -233,9 +234,10 @@ def test_sites_agree_on_a_layout_without_meeting(key):
 
 @given(st.lists(st.lists(st.floats(-1e40, 1e40), min_size=3, max_size=3), min_size=2, max_size=5))
 def test_small_sums_are_exact(key, rows):
-    total = add(key.encrypt_numbers(row, topic="") for row in rows)
+    total = add(key.coder.encode_numbers(SumRequest(row), "") for row in rows)
     exact = [float(sum(map(Fraction, column))) for column in zip(*rows, strict=True)]
-    assert key.decrypt_numbers(total, 3) == pytest.approx(exact, rel=1e-15, abs=1e-60)
+    found = key.coder.decode_numbers(total, np.zeros(3, bool))
+    assert found == pytest.approx(exact, rel=1e-15, abs=1e-60)
 
 
 def test_values_that_the_layout_was_not_made_for_are_refused(key):

@@ -11,6 +11,7 @@ from sealfed.learning import curves, intervals
 from sealfed.learning.training import Scores, Sums
 
 MOST_FOR_CURVES = 32  # Classes. AUC and Matthews correlation need tables that grow with them.
+TABLES_OF_COUNTS = ("recalls", "confusion", "curves")
 
 
 def of_classes(logits: ArrayLike, labels: ArrayLike) -> dict[str, Any]:

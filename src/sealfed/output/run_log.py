@@ -37,7 +37,7 @@ class RunLog:
     def __init__(self, folder: RunFolder | None = None, record: bool = False) -> None:
         self.folder, self.timer = folder, Timer()
         self.rounds: list[dict[str, Any]] = []
-        self.members_may_change = True  # As in every simulation.
+        self.allows_absence = False  # For a deployment that has agreed to.
         self.started = time.perf_counter()
         self._record, self._exchanges = folder.record if folder and record else None, 0
         self._bytes = {way: {"ciphertext": 0, "clear": 0, "metadata": 0} for way in _WAYS}
@@ -159,12 +159,15 @@ class RunLog:
         """All that a server can say of a run."""
         attendance = attendance or self.attendance()
         has_two = 2 in (attendance["smallest_sum"], attendance["sites"])
+        # A site that was refused at the start is absent from every round, and in no sum.
+        sets = {tuple(line["sites"]) for line in self.rounds}
+        have_changed = len(sets) > 1 or any(len(s) < len(self._took_part) for s in sets)
         return {
             "format": FORMAT,
             "protection": config.protection.name,
             "selective": bool(config.method.traits.clear_steps),
             **attendance,
-            "absence": "continue" if self.members_may_change else "wait",
+            "changing_members": MEMBERS_CHANGE if have_changed or self.allows_absence else None,
             "warning": SUM_OF_TWO if has_two else None,
             "rounds": config.rounds,
             **self._totals(),

@@ -65,8 +65,8 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
         yield "Absences", f"{summary['absences']} (rounds.jsonl has them by round)"
     if summary.get("redos"):
         yield "Rounds redone", f"{summary['redos']}, after a member dropped out"
-    if summary.get("absence") == "continue":
-        yield "Members", f"may change between rounds. {MEMBERS_CHANGE}"
+    if summary.get("changing_members"):
+        yield "Changing members", summary["changing_members"]
     if summary.get("base"):
         yield "Untuned model", score(summary["base"])
     if summary["method"] and (summary["global"] or "tables" not in summary):

@@ -1,14 +1,14 @@
 """What every protection declares: its site side, its server side, its price and what it leaks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from sealfed.base.timing import Timer
 from sealfed.protection.masks import Masks
 from sealfed.protection.pricing import Job, Quote
-from sealfed.protection.requests import MeanRequest
+from sealfed.protection.requests import MeanRequest, SumRequest
 from sealfed.protection.secret import SiteKeys
 from sealfed.protection.sums import Sum
 
@@ -47,7 +47,7 @@ class SiteSide(Protocol):
 
     def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]: ...
 
-    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]: ...
+    def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]: ...
 
 
 class Protection(ABC):

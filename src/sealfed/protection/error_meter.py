@@ -1,7 +1,7 @@
 """How far a protection's means are from the exact ones. Only a simulation can know."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from sealfed.base import arrays
 from sealfed.protection.description import Exchange, RoundContext, SiteSide
-from sealfed.protection.requests import MeanRequest
+from sealfed.protection.requests import MeanRequest, SumRequest
 
 Observer = Callable[[str, MeanRequest, dict[str, Any]], None]
 """Is told each mean that a site gets: the id of its total, the site's request, and the mean."""
@@ -27,8 +27,8 @@ class Observed:
         self.observer(context.reply_id, request, mean)
         return mean
 
-    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
-        return self.side.total(numbers, context)
+    def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]:
+        return self.side.total(request, context)
 
 
 class ErrorMeter:

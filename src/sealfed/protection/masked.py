@@ -14,7 +14,7 @@ from sealfed.protection.description import Exchange, RoundContext
 from sealfed.protection.encoding import lanes
 from sealfed.protection.encoding.coder import Coder
 from sealfed.protection.masks import Keystream, Masks, Words
-from sealfed.protection.requests import MeanRequest
+from sealfed.protection.requests import MeanRequest, SumRequest
 from sealfed.protection.secret import SiteKeys
 
 CHECK_LANES = 2  # They lead each block. A lane has at least 36 bits.
@@ -43,6 +43,11 @@ class MaskedChannel(ABC):
     @abstractmethod
     def sent_lanes(cls, count: int) -> int:
         """How many lanes travel for `count`, with any padding."""
+
+    @classmethod
+    def total_over_upload(cls, blocks: int, sites: int) -> float:
+        """The ratio of their sizes."""
+        return 1.0
 
     @abstractmethod
     def hide(self, blocks: Iterable[Words], count: int) -> Iterable[bytes]:
@@ -104,8 +109,8 @@ class MaskedSide:
     def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]:
         return self._coder(context).mean(request, context)
 
-    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
-        return self._coder(context).total(numbers, context)
+    def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]:
+        return self._coder(context).total(request, context)
 
     def _coder(self, context: RoundContext) -> Coder:
         return Coder(self.channel(self.keys, context.masks))

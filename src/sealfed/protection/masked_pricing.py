@@ -32,7 +32,7 @@ def quote(protection: Protection, channel: type[MaskedChannel], job: Job) -> Quo
 
 def _cost(channel: type[MaskedChannel], price: Price, traffic: Traffic, sites: int) -> Cost:
     width = channel.width(sites)
-    counts = [width.limbs * numbers for numbers in traffic.totals]
+    counts = [width.lanes_for(*numbers) for numbers in traffic.totals]
     for specs, precise in traffic.means:
         layout = _layout(specs, precise, sites, width)
         ranges, values = width.limbs * len(layout.pieces), layout.lane_count
@@ -40,9 +40,12 @@ def _cost(channel: type[MaskedChannel], price: Price, traffic: Traffic, sites: i
             counts += [ranges + values]
         else:
             counts += [width.limbs + ranges, values]
-    blocks = (channel.sent_lanes(count) / channel.block_size for count in counts)
     masking = sum(counts) * len(masks.neighbours(0, sites)) * _nanoseconds_for_a_mask()
-    return sum(map(price.of, blocks), Counter(nanoseconds=round(masking)))
+    cost = Counter(nanoseconds=round(masking))
+    for count in counts:
+        ratio = channel.total_over_upload(channel.block_count(count), sites)
+        cost += price.of(channel.sent_lanes(count) / channel.block_size, ratio)
+    return cost
 
 
 def _layout(

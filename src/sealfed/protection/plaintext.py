@@ -1,7 +1,7 @@
 """`none`: the baseline. The server reads every change, weight and score."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from sealfed.base.errors import MessageError
 from sealfed.protection import sums
 from sealfed.protection.description import Adders, Exchange, Protection, RoundContext, SiteSide
 from sealfed.protection.pricing import Job, Quote
-from sealfed.protection.requests import MeanRequest
+from sealfed.protection.requests import MeanRequest, SumRequest
 from sealfed.protection.secret import SiteKeys
 
 SCHEME = "none"
@@ -46,8 +46,8 @@ class PlainSide:
         specs = arrays.describe(changes)
         return request.from_changes({spec.name: spec.restore(mean[spec.name]) for spec in specs})
 
-    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
-        upload = _upload({"numbers": np.array(numbers, np.float64)}, 1.0, context.reply_id)
+    def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]:
+        upload = _upload({"numbers": np.array(request.numbers, np.float64)}, 1.0, context.reply_id)
         total = sums.open_total((yield upload), key="")
         return [float(mean * total.field("sites", int)) for mean in read(total)["numbers"]]
 

@@ -20,7 +20,7 @@ class Traffic:
     """What one site sends and gets in one stage of a run."""
 
     means: list[tuple[tuple[Spec, ...], tuple[str, ...]]] = field(default_factory=list)
-    totals: list[int] = field(default_factory=list)  # How many numbers each small sum has.
+    totals: list[tuple[int, int]] = field(default_factory=list)  # Whole numbers, and others.
     plaintext: Cost = field(default_factory=Counter)  # The bytes of all those, unprotected.
     other: Cost = field(default_factory=Counter)  # The bytes that no protection changes.
     is_repeated: bool = False  # The round before had the same sums.
@@ -50,8 +50,11 @@ class Price:
     envelope: int
     block: Cost
 
-    def of(self, blocks: float) -> Cost:
+    def of(self, blocks: float, total_over_upload: float | None = None) -> Cost:
+        """The second is for a total whose size depends on more than its blocks."""
         cost = Counter({part: round(blocks * size) for part, size in self.block.items()})
+        if total_over_upload:
+            cost["down"] = round(cost["up"] * total_over_upload)
         return cost + Counter(up=self.envelope, down=self.envelope)
 
     @classmethod

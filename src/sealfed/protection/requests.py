@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from sealfed.base import arrays
@@ -65,6 +66,12 @@ class SumRequest:
 
     numbers: Sequence[float]
     optional: bool = False  # The round can stand without it. If it is lost, its total is None.
+    # For all numbers or for each: it is an integer below 2^53 at every site, and takes less room.
+    whole: bool | Sequence[bool] = False
+
+    @property
+    def are_whole(self) -> NDArray[np.bool_]:
+        return np.broadcast_to(np.asarray(self.whole, bool), len(self.numbers))
 
 
 @dataclass(frozen=True)

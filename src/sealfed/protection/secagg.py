@@ -58,7 +58,7 @@ class PaddedChannel(MaskedChannel):
         pad = Keystream([(1, self._pad_key())] if self._masks.is_first else [])
         for block in blocks:
             pad.add_to(block)
-            yield _packed(block, block >> 32)
+            yield _packed(block, block >> np.uint64(32))
 
     def reveal(self, parts: Sequence[memoryview]) -> Iterator[Words]:
         pad = Keystream([(-1, self._pad_key())])

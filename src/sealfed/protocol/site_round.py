@@ -102,7 +102,7 @@ class SiteRound:
     def _sum(self, request: Request, context: RoundContext) -> Exchange[Any]:
         exchange: Exchange[Any]
         if isinstance(request, SumRequest):
-            exchange = self.side.total(request.numbers, context)
+            exchange = self.side.total(request, context)
         elif isinstance(request, ClearRequest):
             exchange = in_clear.reveal(request, context)
         else:

@@ -200,7 +200,9 @@ def _summed(
 ) -> Generator[SumRequest, Any, SumsByModel | None]:
     """The totals over all sites, in one exchange. None if an optional sum was lost."""
     parts = [np.asarray(part) for sums in own.values() for part in sums.values()]
-    flat, _ = yield SumRequest(np.concatenate([*map(np.ravel, parts)]).tolist(), optional=optional)
+    are_counts = [name in metrics.TABLES_OF_COUNTS for sums in own.values() for name in sums]
+    whole = np.repeat(are_counts, [part.size for part in parts]).tolist()
+    flat, _ = yield SumRequest(np.concatenate([*map(np.ravel, parts)]).tolist(), optional, whole)
     if flat is None:
         return None
     runs = np.split(np.array(flat), np.cumsum([part.size for part in parts[:-1]]))

@@ -27,12 +27,12 @@ _MAX_NUMBERS = 2**22
 _EXACT_BITS = 48  # Of a float64's 53, after a plaintext server has divided and a site multiplied.
 
 
-def total(numbers: ArrayLike) -> Summing[Floats]:
-    """The sum over sites, in the same shape."""
+def total(numbers: ArrayLike, *, whole: bool = False) -> Summing[Floats]:
+    """The sum over sites, in the same shape. Integers take less room if `whole` says so."""
     own = np.asarray(numbers, np.float64)
     if not own.size:
         return own
-    found, _ = yield SumRequest(own.reshape(-1).tolist())
+    found, _ = yield SumRequest(own.reshape(-1).tolist(), whole=whole)
     return np.array(found).reshape(own.shape)
 
 
@@ -41,7 +41,7 @@ def counts(own: NDArray[Any], most: int) -> Summing[NDArray[np.int64]]:
     bits = most.bit_length()
     shifts = bits * np.arange(max(1, _EXACT_BITS // bits))
     flat = np.pad(own.reshape(-1).astype(np.int64), (0, -own.size % len(shifts)))
-    packed = yield from total((flat.reshape(-1, len(shifts)) << shifts).sum(1))
+    packed = yield from total((flat.reshape(-1, len(shifts)) << shifts).sum(1), whole=True)
     found = (np.rint(packed).astype(np.int64)[:, None] >> shifts) % 2**bits
     return np.asarray(found.reshape(-1)[: own.size].reshape(own.shape))
 
@@ -90,7 +90,7 @@ def union(items: Collection[Any]) -> Summing[list[tuple[Any, int]]]:
         for item in pending - found.keys():
             checksum, row = divmod(xxhash.xxh3_64_intdigest(item, seed), 2**32)
             table[row % rows] += [1, checksum, *np.frombuffer(item.ljust(4 * width), "<u4")]
-        table = np.rint((yield from total(table)))
+        table = np.rint((yield from total(table, whole=True)))
         collisions = 0
         for holders, checksum, *words in table[table[:, 0] > 0]:
             item = (np.array(words) / holders).astype("<u4").tobytes().rstrip()

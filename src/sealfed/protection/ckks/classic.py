@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -15,10 +15,12 @@ from sealfed.protection import plaintext
 from sealfed.protection.ckks import adder, default, seal
 from sealfed.protection.ckks.channel import CkksChannel
 from sealfed.protection.ckks.classic_key import SCHEME, SLOTS, ClassicKey, ClassicSum, Parameters
+from sealfed.protection.ckks.masked_channel import MaskedCkksChannel
 from sealfed.protection.description import Adders, Exchange, RoundContext, SiteSide
+from sealfed.protection.encoding import lanes
 from sealfed.protection.encoding.coder import Coder
 from sealfed.protection.pricing import REPLY_ID, Cost, Job, Price, Quote, Traffic
-from sealfed.protection.requests import MeanRequest
+from sealfed.protection.requests import MeanRequest, SumRequest
 from sealfed.protection.secret import SiteKeys
 
 _COST_OF_WEIGHTS = Counter(up=230, down=215)  # Their sum, which is in clear.
@@ -90,7 +92,7 @@ class _SiteSide:
         for name, array in flat.items():
             arrays.peak(name, array)
         values = np.concatenate([np.empty(0), *flat.values()])
-        [weight] = yield from plaintext.PlainSide().total([request.weight], context)
+        [weight] = yield from plaintext.PlainSide().total(SumRequest([request.weight]), context)
         arrays.require_weight(weight)
         fraction = request.weight / weight
         total = yield context.timer("encrypt", self._encrypt, values, fraction, context.reply_id)
@@ -99,8 +101,8 @@ class _SiteSide:
         mean = dict(zip(flat, runs, strict=False))
         return {spec.name: spec.restore(mean[spec.name]) for spec in specs}
 
-    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
-        return self._small_sums.total(numbers, context)
+    def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]:
+        return self._small_sums.total(request, context)
 
 
 _loaded = lru_cache(1)(ClassicKey.from_bytes)  # Simulated sites would each load the same one.
@@ -135,7 +137,11 @@ def smallest_primes(weights: Floats, sites: int, tolerance: float) -> Parameters
 
 
 def _cost(parameters: Parameters, traffic: Traffic, sites: int) -> Cost:
-    cost = default.cost_of_totals(traffic.totals, sites)
+    width, price = lanes.Width.unmasked(sites), _price_of_lanes()
+    cost = Counter[str]()
+    for numbers in traffic.totals:
+        blocks = lanes.block_count(width.lanes_for(*numbers))
+        cost += price.of(blocks, MaskedCkksChannel.total_over_upload(blocks, sites))
     for specs, _ in traffic.means:
         vectors = math.ceil(sum(spec.size for spec in specs) / SLOTS)
         cost += _price(parameters).of(vectors) + _COST_OF_WEIGHTS
@@ -145,10 +151,11 @@ def _cost(parameters: Parameters, traffic: Traffic, sites: int) -> Cost:
 @cache
 def _price_of_lanes() -> Price:
     coder = Coder(CkksChannel(SiteKeys(keys={adder.SCHEME: seal.generate_key()})))
+    one = SumRequest([1.0])
     return Price.measured(
-        lambda: coder.encode_numbers([1.0], REPLY_ID),
+        lambda: coder.encode_numbers(one, REPLY_ID),
         adder.add,
-        lambda total: coder.decode_numbers(total, 1),
+        lambda total: coder.decode_numbers(total, one.are_whole),
     )
 
 

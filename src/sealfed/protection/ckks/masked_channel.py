@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sealfed.base.arrays import Floats
-from sealfed.protection.ckks import parallel_cipher
+from sealfed.protection.ckks import compact, parallel_cipher
 from sealfed.protection.ckks.adder import SCHEME
 from sealfed.protection.ckks.seal import DEGREE
 from sealfed.protection.encoding import lanes
@@ -32,6 +32,10 @@ class MaskedCkksChannel(MaskedChannel):
     @classmethod
     def sent_lanes(cls, count: int) -> int:
         return DEGREE * cls.block_count(count)
+
+    @classmethod
+    def total_over_upload(cls, blocks: int, sites: int) -> float:
+        return compact.total_bytes(blocks, sites) / compact.FRESH_BYTES
 
     def hide(self, blocks: Iterable[Words], count: int) -> Iterator[bytes]:
         scale = 2.0 ** lanes.for_sites(SCALE_BITS, self._masks.sites)

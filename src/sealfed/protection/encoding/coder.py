@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from sealfed.base import arrays, wire
 from sealfed.base.arrays import Floats, Update
@@ -14,7 +16,7 @@ from sealfed.base.errors import PrecisionError
 from sealfed.protection.description import Exchange, RoundContext
 from sealfed.protection.encoding import codec, expected_ranges, lanes
 from sealfed.protection.encoding.layout import MOST_DIGITS, TOLERATED_ERROR, Layout
-from sealfed.protection.requests import MeanRequest
+from sealfed.protection.requests import MeanRequest, SumRequest
 
 
 class Channel(Protocol):
@@ -91,9 +93,9 @@ class Coder:
 
         return context.timer("decrypt", decode)
 
-    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
-        total = yield context.timer("encrypt", self.encode_numbers, numbers, context.reply_id)
-        return context.timer("decrypt", self.decode_numbers, total, len(numbers))
+    def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]:
+        total = yield context.timer("encrypt", self.encode_numbers, request, context.reply_id)
+        return context.timer("decrypt", self.decode_numbers, total, request.are_whole)
 
     def encode(self, update: Update, layout: Layout, weight: float) -> bytes:
         runs, count = layout.encode(update, weight), layout.lane_count
@@ -117,28 +119,35 @@ class Coder:
     def encode_ranges(self, update: Update, weight: float, reply_id: str) -> bytes:
         specs = arrays.describe(update)
         reaches = codec.ranges(update, specs, arrays.checked_weight(weight))
-        return self.encode_numbers([weight, *reaches], reply_id, _shapes(specs))
+        return self.encode_numbers(SumRequest([weight, *reaches]), reply_id, _shapes(specs))
 
     def decode_ranges(
         self, total: bytes, like: Update, digits: int, precise: Collection[str]
     ) -> Layout:
         specs = arrays.describe(like)
         count = 1 + sum(1 for _ in codec.spans(specs))
-        weight, *bounds = self.decode_numbers(total, count, _shapes(specs))
+        weight, *bounds = self.decode_numbers(total, np.zeros(count, bool), _shapes(specs))
         arrays.require_weight(weight)
         message = wire.unpack(total)
         sites = message.field("sites", int)
         width = self._channel.masked_width
         return Layout.from_ranges(message.id, specs, precise, bounds, sites, digits, width)
 
-    def encode_numbers(self, numbers: Sequence[float], reply_id: str, check: str = "") -> bytes:
+    def encode_numbers(self, request: SumRequest, reply_id: str, check: str = "") -> bytes:
         """For a small sum that is exact and needs no layout."""
-        wide, check = self._width.to_wide(numbers), f"{len(numbers)}/{check}"
-        return self._channel.upload([wide], len(wide), check, reply_id, lanes.MOST_SITES)
+        numbers, whole = np.asarray(request.numbers, np.float64), request.are_whole
+        runs = [self._width.to_whole(numbers[whole]), self._width.to_wide(numbers[~whole].tolist())]
+        count, check = sum(map(len, runs)), _numbers_check(whole, check)
+        return self._channel.upload(runs, count, check, reply_id, lanes.MOST_SITES)
 
-    def decode_numbers(self, total: bytes, count: int, check: str = "") -> list[float]:
-        runs = self._channel.open(total, f"{count}/{check}")
-        return self._width.read_wide(lanes.Reader(runs), count)
+    def decode_numbers(
+        self, total: bytes, whole: NDArray[np.bool_], check: str = ""
+    ) -> list[float]:
+        reader = lanes.Reader(self._channel.open(total, _numbers_check(whole, check)))
+        numbers = np.empty(len(whole))
+        numbers[whole] = self._width.read_whole(reader, int(whole.sum()))
+        numbers[~whole] = self._width.read_wide(reader, int((~whole).sum()))
+        return list(numbers.tolist())
 
 
 @dataclass
@@ -177,3 +186,8 @@ class MeanSteps:
 
 def _shapes(specs: Iterable[arrays.Spec]) -> str:
     return json.dumps(arrays.signature(specs))
+
+
+def _numbers_check(whole: NDArray[np.bool_], check: str) -> str:
+    places = xxhash.xxh3_64_hexdigest(whole.tobytes()) if whole.any() else ""
+    return f"{len(whole)}/{check}{places}"

@@ -26,7 +26,7 @@ _LANE_BITS = {20: 48, 1280: 45, MOST_SITES: 42}
 _LANE_AND_SCALE_BITS = 62
 
 _LIMB_BITS = _LANE_BITS[MOST_SITES] - 1 - MOST_SITES.bit_length()
-_WIDE_BITS, _FRACTION_BITS = 405, 210
+_WHOLE_BITS, _WIDE_BITS, _FRACTION_BITS = 53, 405, 210
 SMALLEST_WIDE = 2.0**-_FRACTION_BITS
 LARGEST_WIDE = 2.0 ** (_WIDE_BITS - _FRACTION_BITS)
 
@@ -62,6 +62,30 @@ class Width:
     def limbs(self) -> int:
         """The lanes of one wide number."""
         return -(-_WIDE_BITS // self.limb_bits)
+
+    @property
+    def whole_limbs(self) -> int:
+        """The lanes of one whole number."""
+        return -(-_WHOLE_BITS // self.limb_bits)
+
+    def lanes_for(self, whole: int, wide: int) -> int:
+        return whole * self.whole_limbs + wide * self.limbs
+
+    def to_whole(self, numbers: Floats) -> Floats:
+        if not np.array_equal(
+            numbers, np.rint(numbers).clip(1 - 2**_WHOLE_BITS, 2**_WHOLE_BITS - 1)
+        ):
+            raise UpdateError("A sum of counts was given a number that is not a count.")
+        limbs = numbers.astype(np.int64)[:, None] >> self.limb_bits * np.arange(self.whole_limbs)
+        limbs[:, :-1] &= (1 << self.limb_bits) - 1
+        return limbs.reshape(-1).astype(np.float64)
+
+    def read_whole(self, reader: "Reader", count: int) -> Floats:
+        limbs = reader.take(count * self.whole_limbs).reshape(-1, self.whole_limbs)
+        total: Floats = limbs[:, -1]
+        for limb in limbs.T[-2::-1]:
+            total = total * 2.0**self.limb_bits + limb
+        return total
 
     def to_wide(self, numbers: Sequence[float]) -> Floats:
         """Fixed-point numbers, rounded up, that span float32's range times any weight."""

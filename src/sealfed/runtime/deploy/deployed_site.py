@@ -48,7 +48,7 @@ class DeployedSite:
         self._draft = prepare(self.config, identity=SiteIdentity(kit.name, kit.sites))
         self._run_log = RunLog(folder)
         self._run_log.expect(len(kit.sites))
-        self._run_log.members_may_change = may_change = self.config.deploy.absence == "continue"
+        self._run_log.allows_absence = may_change = self.config.deploy.absence == "continue"
         self.host = SiteHost(self._draft, self._run_log)
         file = folder.path / MEMBERS if folder else None
         membership = Membership(

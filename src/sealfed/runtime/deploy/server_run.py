@@ -32,7 +32,7 @@ class ServerRun:
         assert run_log.folder is not None
         self._config, self._sites = config, sorted(roster.sites)
         self._run_log, self._folder = run_log, run_log.folder
-        self._may_change = run_log.members_may_change = config.deploy.absence == "continue"
+        self._may_change = run_log.allows_absence = config.deploy.absence == "continue"
         self._coordinator = Coordinator(
             config, roster, run_log.counted(mailbox), run_log.timer, may_change=self._may_change
         )
@@ -96,7 +96,7 @@ class ServerRun:
         log.info("Going on after round %d.", self._round)
 
     def _recover(self) -> None:
-        """To play a round again with other members would reveal an update, so it stands if it can."""
+        """A round that sites finished stands if it can: other members would reveal an update."""
         self._is_recovering = True
         self._gather(self._config.deploy.return_wait, forever=True)
         if outcome := self._coordinator.recover(self._attendance.present()):

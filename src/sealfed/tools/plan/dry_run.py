@@ -19,7 +19,7 @@ from sealfed.learning.training import Sums, Trainer, TrainingOptions
 from sealfed.protection import plaintext
 from sealfed.protection.description import Exchange, RoundContext, SiteSide
 from sealfed.protection.pricing import Traffic
-from sealfed.protection.requests import MeanRequest
+from sealfed.protection.requests import MeanRequest, SumRequest
 from sealfed.protection.secret import SiteKeys
 from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import StudyDraft
@@ -94,9 +94,10 @@ class DryRun(Simulation):
         self._current.means.append((arrays.describe(request.values), tuple(request.precise)))
         return plaintext.PlainSide().mean(request, context)
 
-    def total(self, numbers: Sequence[float], context: RoundContext) -> Exchange[list[float]]:
-        self._current.totals.append(len(numbers))
-        return plaintext.PlainSide().total(numbers, context)
+    def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]:
+        whole = int(request.are_whole.sum())
+        self._current.totals.append((whole, len(request.numbers) - whole))
+        return plaintext.PlainSide().total(request, context)
 
     def _site_side(self, keys: SiteKeys) -> SiteSide:
         return self
