@@ -10,7 +10,6 @@ from rich.filesize import decimal
 from sealfed.base.wording import listed
 from sealfed.config.protections import described
 from sealfed.output import statistics_text
-from sealfed.output.run_log import MEMBERS_CHANGE
 
 Rows = Iterator[tuple[str, str]]
 

@@ -1,7 +1,7 @@
 """From a dry run, prices and a few timed steps to a plan."""
 
-import time
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
