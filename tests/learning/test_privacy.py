@@ -121,7 +121,7 @@ def test_a_budget_grows_across_resumes_and_counts_a_round_that_was_lost(tmp_path
     one, three = (private(rounds=n).summary["privacy"] for n in (1, 3))
     assert private(rounds=1, out=tmp_path).summary["privacy"] == one
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sealfed.SecretKey, "decrypt_with_error", stop)
+        patch.setattr("sealfed.protection.encoding.layout.Layout.decode", stop)
         private(out=tmp_path, resume=True)
     with (tmp_path / "privacy.jsonl").open("a") as file:
         file.write('\n["a", 1.0, 0.4')

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import sealfed
 from sealfed import Layout, PrecisionError, UpdateError, add
 from sealfed.base import wire
-from sealfed.protection.ckks import seal
+from sealfed.protection import masks
+from sealfed.protection.ckks import masked_channel, seal
 from sealfed.protection.ckks.parallel_cipher import ParallelCipher
 from sealfed.protection.encoding import lanes
 from sealfed.protection.requests import SumRequest
@@ -283,3 +284,29 @@ def test_blocks_that_other_processes_encrypt_and_decrypt_give_the_same_mean(key,
     assert used == [21] * 3
     with pytest.raises(sealfed.UpdateError, match="the layout allows"):
         key.encrypt(updates[0], layout, weight=100)
+
+
+@pytest.mark.parametrize("sites", masked_channel.LANE_BITS)
+def test_masked_lanes_keep_their_margins_with_the_most_sites(sites):
+    """Adding r copies of each of k ciphertexts gives the noise and the size of k·r² sites."""
+    cipher, random = seal.Cipher(seal.generate_key()), np.random.default_rng(0)
+    bits, scale = masked_channel.LANE_BITS[sites], 2.0 ** masked_channel.SCALE_BITS[sites]
+    repeats = int((sites / 40) ** 0.5)
+    blocks = random.integers(
+        -(2 ** (bits - 1)), 2 ** (bits - 1), (sites // repeats**2, seal.DEGREE)
+    )
+    total = seal.Blocks()
+    for part in cipher.encrypt(blocks.astype(np.float64), scale):
+        for _ in range(repeats):
+            total.add([part])
+    [found], exact = cipher.decrypt(total.save()), repeats * blocks.sum(0)
+    assert np.array_equal(np.rint(found), exact)
+    assert 0.5 / np.std(found - exact) > 8
+    assert 2.0**59 / (np.std(exact) * scale / 64) > 13
+
+
+@pytest.mark.parametrize("members", [2, 33, 34, 1000])
+def test_each_site_pairs_with_at_most_32_who_pair_with_it(members):
+    pairs = {(one, other) for one in range(members) for other in masks.neighbours(one, members)}
+    assert pairs == {(other, one) for one, other in pairs}
+    assert len(pairs) == members * min(32, members - 1)

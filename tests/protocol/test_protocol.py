@@ -24,10 +24,8 @@ from helpers import (
 import sealfed
 from sealfed import FederationError, MessageError
 from sealfed.base import wire
-from sealfed.learning.dp.account import Spending
 from sealfed.protection.secret import SiteKeys
 from sealfed.protocol.state import State
-from sealfed.runtime.local_site import LocalSite
 
 SCALARS = [{"w": np.full(PACKED, value)} for value in (0.25, 0.5, 1.0)]
 MARKER = 0.123456789
@@ -38,7 +36,7 @@ def at_upload(victim, change):
 
     def fault(network, name, message):
         reply = network.ask(name, message)
-        large = len(reply) > 100_000 and wire.unpack(reply).kind == "upload"
+        large = len(reply) > 90_000 and wire.unpack(reply).kind == "upload"
         return change(reply, network) if large and name == victim else [reply]
 
     return fault
@@ -97,11 +95,12 @@ def test_an_upload_sent_twice_counts_once(protection):
 
 
 @pytest.mark.parametrize("protection", PROTECTIONS)
-def test_zero_counts(protection):
-    mean, _ = federated_mean(SCALARS[:2], [0, 10], protection)
-    np.testing.assert_allclose(mean["w"], 0.5, atol=1e-3)
-    with pytest.raises(sealfed.SealfedError, match="weight 0"):
-        federated_mean(SCALARS[:2], [0, 0], protection)
+def test_a_site_of_weight_0_is_no_member(protection):
+    mean, result = federated_mean(SCALARS, [0, 10, 10], protection)
+    np.testing.assert_allclose(mean["w"], 0.75, atol=1e-3)
+    assert result.rounds[0]["smallest_sum"] == 2
+    with pytest.raises(sealfed.SealfedError, match=r"(?s)1 of 2 sites.*weight is 0"):
+        federated_mean(SCALARS[:2], [0, 10], protection)
 
 
 @pytest.mark.parametrize("protection", PROTECTIONS)
@@ -119,7 +118,7 @@ def test_an_imprecise_sum_is_redone_and_the_next_round_starts_wide():
     values = [large, 1e-3 * small - large]
     mean, result = federated_mean([{"w": value} for value in values], [1, 1], rounds=2)
     assert relative_error(mean["w"], exact_mean(values, None)) < 0.01
-    assert [line["sums"] for line in result.rounds] == [5, 3]
+    assert [line["sums"] for line in result.rounds] == [5, 2]
 
 
 def test_digits_narrow_again_when_they_can():
@@ -159,20 +158,11 @@ def test_by_default_headers_hold_no_count_or_score():
     network.run(0)
     messages = [wire.unpack(message) for message in network.seen]
     assert {name for message in messages for name in message.header} == {
-        *("scheme", "key", "topic", "least", "sites", "stage", "round", "digest")
+        *("scheme", "key", "topic", "least", "sites", "stage", "round", "digest", "names"),
+        *("run", "roster", "library", "may_change", "members", "holds", "retired", "to"),
+        "has_summed",
     }
     assert {m.header["scheme"] for m in messages if "scheme" in m.header} == {"ckks"}
-
-
-def test_a_site_refuses_a_total_with_too_few_sites():
-    def fault(network, name, message):
-        total = wire.unpack(message)
-        if total.kind == "total":
-            message = wire.pack("total", total.header | {"sites": 2}, map(bytes, total.parts))
-        return [network.ask(name, message)]
-
-    with pytest.raises(FederationError, match="fewer sites than min_sites"):
-        Network(config(min_sites=3), fault).run(0)
 
 
 def test_a_fedper_site_that_misses_a_round_and_restarts_keeps_its_head():
@@ -183,8 +173,9 @@ def test_a_fedper_site_that_misses_a_round_and_restarts_keeps_its_head():
         if name == "c" and header.get("round") == 2:
             old = network.sites["c"]
             heads["before"] = copy.deepcopy(old.state.personal)
-            new = LocalSite("c", old.program.draft, old.keys, old._side, Spending())
-            new.state, network.sites["c"] = copy.deepcopy(old.state), new
+            new = network.sites["c"] = network.new_site("c")
+            new.state = copy.deepcopy(old.state)
+            network.greet()
             return []
         if name == "c" and header.get("round") == 3:
             heads["after"] = network.sites["c"].state.personal

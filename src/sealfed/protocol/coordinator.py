@@ -68,13 +68,18 @@ class Coordinator:
                 self.members = self.members or sorted(map(str, members))
         return set(replies)
 
-    def open(self, *, compare_settings: bool = False) -> RoundOutcome:
+    def compare_settings(self, expected: Collection[str]) -> None:
+        """Fix the opening's members: the sites whose settings are those of the majority."""
+        outcome = self.play("check", 0, self._sites)
+        # Where members cannot change, a site that only restarted would be shut out for good.
+        away = set(expected) - {*outcome.sites, *outcome.abstained}
+        if away and not (self._may_change or self.members):
+            raise MembersAway(f"{outcome.name} stopped: {', '.join(sorted(away))} did not answer.")
+        self.members = outcome.sites
+
+    def open(self) -> RoundOutcome:
         """Round 0, in which the sites agree on their labels, inputs and scaling."""
-        if not compare_settings:
-            return self.play("open", 0, self._sites)
-        outcome = self.play("open", 0, self.play("check", 0, self._sites).sites)
-        outcome.asked = self._sites
-        return outcome
+        return self.play("open", 0, self._sites)
 
     def train(self, number: int, present: Collection[str] | None = None) -> RoundOutcome:
         return self.play("train", number, sampled(self._config, self._sites, number, present))

@@ -17,7 +17,7 @@ from sealfed.protection.secret import SiteKeys
 from sealfed.protocol.identity import Identity
 from sealfed.protocol.keyring import Keyring
 from sealfed.protocol.membership import Membership
-from sealfed.protocol.site_round import Interrupted, NothingToAdd, Program, SiteRound
+from sealfed.protocol.site_round import Interrupted, Program, SiteRound
 from sealfed.protocol.state import State
 
 log = logging.getLogger(__name__)
@@ -77,9 +77,6 @@ class Site:
             return self._answer(message, data)
         except _Behind:
             return self._status("behind", reply_id)
-        except NothingToAdd:
-            self._round = None
-            log.warning("%s has weight 0, so it is not a member of this round.", self.name)
         except Exception as error:
             self._fail(error, kind)
         return self._status("out", reply_id)

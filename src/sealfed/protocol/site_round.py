@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from sealfed.base import arrays, wire
-from sealfed.base.errors import MessageError
+from sealfed.base.errors import MessageError, UpdateError
 from sealfed.base.timing import Timer
 from sealfed.protection.description import Exchange, RoundContext, SiteSide
 from sealfed.protection.requests import ClearRequest, Request, SumRequest, drive
@@ -31,10 +31,6 @@ class Program(Protocol):
 
 class Interrupted(Exception):
     """A member has dropped out. If this leaves the round, the round must start over."""
-
-
-class NothingToAdd(Exception):
-    """The site's weight is 0. As a member it would count towards min_sites, yet hide nobody."""
 
 
 @dataclass(kw_only=True)
@@ -85,7 +81,7 @@ class SiteRound:
 
     def _roll_call(self, request: Request) -> Exchange[RoundContext]:
         if not isinstance(request, SumRequest) and request.weight == 0:
-            raise NothingToAdd
+            raise UpdateError("Its weight is 0, so as a member it would hide no other site.")
         entry = secrets.token_bytes(NONCE_BYTES) + self.keyring.signed_agreement_key
         header = {"topic": self.reply_id, "least": self.membership.min_sites}
         message = wire.unpack((yield wire.pack("ready", header, [entry])), "members")

@@ -42,6 +42,7 @@ class ServerRun:
         self._round = -1  # The last whole one.
         self._resumed_at: int | None = None
         self._is_recovering = False
+        self._gathered: list[str] = []
 
     def run(self) -> dict[str, Any]:
         if self._folder.resumes:
@@ -57,7 +58,7 @@ class ServerRun:
             self._stop(self._attendance.present(), str(error))
             raise
         summary = self._run_log.summary(self._config, self._facts["unscored"])
-        summary["without_final_model"] = self._end()
+        summary["unreached"] = self._end()
         self._folder.finish(summary)
         run_report.write(self._folder.path)
         return summary
@@ -66,7 +67,7 @@ class ServerRun:
         config, coordinator, waits = self._config, self._coordinator, self._config.deploy
         if self._round < 0:
             self._gather(waits.start_wait, forever=True)
-            self._play(lambda: coordinator.open(compare_settings=True))
+            self._play(self._open)
         elif self._round <= config.rounds:
             self._recover()
         while self._round <= config.rounds:
@@ -75,6 +76,10 @@ class ServerRun:
             else:
                 self._gather(waits.return_wait)
                 self._play(coordinator.close)
+
+    def _open(self) -> RoundOutcome:
+        self._coordinator.compare_settings(self._gathered)
+        return self._coordinator.open()
 
     def _resume(self) -> None:
         checkpoint = self._folder.checkpoints.latest()
@@ -124,7 +129,8 @@ class ServerRun:
                     reason = f"{error} If sites abstained, their own logs say why."
                     raise FederationError(reason + self._remedy()) from None
                 log.warning("%s It will be tried again.", error)
-                self._gather(self._config.deploy.return_wait)
+                waits = self._config.deploy
+                self._gather(waits.start_wait if self._round < 0 else waits.return_wait)
         return None
 
     def _record(self, outcome: RoundOutcome) -> None:
@@ -159,8 +165,9 @@ class ServerRun:
                 f"{', '.join(removed)} is no longer on the roster.{self._remedy()}"
             )
         limit = None if forever else self._config.deploy.start_wait
-        if not self._attendance.wait(self._expected, is_enough, patience, limit):
-            present = self._attendance.present()
+        has_enough = self._attendance.wait(self._expected, is_enough, patience, limit)
+        self._gathered = present = self._attendance.present()
+        if not has_enough:
             missing = ", ".join(sorted(set(self._expected()) - set(present)))
             raise FederationError(
                 f"The run cannot go on without {missing}. When it is back, add --resume to the "
@@ -211,11 +218,11 @@ class ServerRun:
 
     def _end_for_latecomers(self, summary: dict[str, Any]) -> dict[str, Any]:
         """For a finished run, whose other sites may have left long ago."""
-        away, file = summary.get("without_final_model", []), self._folder.path / FINAL_STATE
+        away, file = summary.get("unreached", []), self._folder.path / FINAL_STATE
         self._attendance.wait(lambda: away, lambda _: True, self._config.deploy.return_wait, None)
         back = [site for site in self._attendance.present() if site in away]
         final_state = file.read_bytes() if file.exists() else None
         told = self._coordinator.dismiss_late(back, self._run_log.attendance(), final_state)
-        summary["without_final_model"] = sorted(set(away) - told)
+        summary["unreached"] = sorted(set(away) - told)
         self._folder.finish(summary)
         return summary
