@@ -4,6 +4,7 @@ import json
 import random
 import runpy
 import shutil
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -293,3 +294,20 @@ def test_an_edited_object_has_another_digest():
 
     first, second = (list(map(object_digests.digest, objects())) for _ in range(2))
     assert first == second and len(set(first)) == len(first)
+
+
+def test_a_site_that_runs_out_of_memory_frees_it_for_the_next():
+    held, alive = [], []
+
+    def loss(outputs, targets):
+        if torch.is_grad_enabled() and not held:
+            held.append(weakref.ref(outputs))
+            try:
+                raise torch.OutOfMemoryError("out of memory")
+            except RuntimeError as error:
+                raise ValueError("The step failed.") from error
+        alive.extend(each() is not None for each in held)
+        return nn.functional.cross_entropy(outputs, targets)
+
+    sealfed.run(plain(rounds=1), sites=blobs("abcd"), loss=loss)
+    assert alive and not any(alive)

@@ -1,5 +1,7 @@
 """The errors that sealfed raises on purpose. Each message names the cause and the remedy."""
 
+import traceback
+
 
 class SealfedError(Exception):
     """The base class of sealfed's errors.
@@ -65,6 +67,15 @@ class PrecisionError(SealfedError):
     def __init__(self, message: str, digits: int = 1) -> None:
         super().__init__(message)
         self.digits = digits
+
+
+def release_locals(error: BaseException) -> None:
+    """An error that is kept would keep its frames' variables too, such as a model's activations."""
+    seen, waiting = set(), [error]
+    while waiting:
+        seen.add(id(each := waiting.pop()))
+        traceback.clear_frames(each.__traceback__)
+        waiting += [e for e in (each.__cause__, each.__context__) if e and id(e) not in seen]
 
 
 def explain(error: Exception) -> str:

@@ -79,6 +79,12 @@ def of_code(**given: Any) -> Terms:
     return found
 
 
+def of_objects(**given: Any) -> Terms:
+    """As `of_code`, for sites, which need the same Python only for what they do give."""
+    objects = {part: value for part, value in given.items() if value is not None}
+    return {f"{part}=": None for part in given} | of_code(**objects)
+
+
 def for_server(config: Config) -> Config:
     """The config with only the settings that a server needs."""
     kept: dict[str, Any] = dict.fromkeys([*_SERVER_SETTINGS, "deploy"], True)

@@ -7,7 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from sealfed.base import wire
-from sealfed.base.errors import ConfigError, FederationError, MessageError, WriteError, explain
+from sealfed.base.errors import (
+    ConfigError,
+    FederationError,
+    MessageError,
+    WriteError,
+    explain,
+    release_locals,
+)
 from sealfed.base.timing import Timer
 from sealfed.config.settings import Config
 from sealfed.protection.description import SiteSide
@@ -83,6 +90,7 @@ class Site:
 
     def _fail(self, error: Exception, kind: str) -> None:
         self._round, self.failure = None, error
+        release_locals(error)
         if isinstance(error, CheckError) and self.keys:
             retired, self.keys = self.keys.id, None
             try:

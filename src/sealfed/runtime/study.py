@@ -91,6 +91,7 @@ class StudyDraft:
     equip: Callable[[Schema], Setup]  # Builds the model and its trainer.
     from_python: list[str] = field(default_factory=list)  # What config.toml cannot describe.
     warm_start: WarmStart | None = None
+    code_terms: compatibility.Terms = field(default_factory=dict)  # Of the objects that it got.
     study: Study | None = None
     _agreed: str = ""
 

@@ -71,7 +71,8 @@ def _refuse(differences: str) -> None:
 
 
 def _of_settings(draft: StudyDraft) -> Terms:
-    found = compatibility.of_sites(draft.config) | draft.local_data.terms | {"sealfed": __version__}
+    found = compatibility.of_sites(draft.config) | draft.local_data.terms | draft.code_terms
+    found |= {"sealfed": __version__}
     return {key: _brief(value) for key, value in found.items()}
 
 

@@ -1,10 +1,14 @@
 """`sealfed join`: connect one site to the server, and answer its messages until the run ends."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from sealfed.base import wire
+from sealfed.learning.models import Builder
+from sealfed.learning.own_metrics import Metrics
+from sealfed.learning.supervised import Loss
+from sealfed.methods import MethodSource
 from sealfed.output.run_folder import claimed
 from sealfed.runtime.deploy.connection import Connection
 from sealfed.runtime.deploy.deployed_site import CHECKPOINTS, DeployedSite
@@ -15,22 +19,32 @@ from sealfed.runtime.site_host import deterministic
 
 def join(
     kit: str | Path,
-    data: str | Path,
+    data: Any,
     out: str | Path,
     *,
     config: str | Path | None = None,
     overrides: Iterable[str] = (),
     overwrite: bool = False,
+    model: Builder | None = None,
+    loss: Loss | None = None,
+    metrics: Metrics | None = None,
+    method: MethodSource | None = None,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> Result:
     """Take part in a federation as one site, until its run ends.
 
     Args:
         kit: This site's folder from `provision`.
-        data: This site's data, as in `data.path`.
+        data: This site's data, a path as in `data.path`, or its entry of the `sites` of `run`.
         out: The folder for its models. If that holds its unfinished run, the run goes on.
         config: Another study than the kit's.
         overrides: Settings, as in "data.label=outcome".
         overwrite: Replace a run that `out` already holds.
+        model: As for `run`, and so are the next three. All sites must give the same.
+        loss: In place of `train.loss`.
+        metrics: In place of `eval.metrics`.
+        method: In place of `method.name`.
+        on_round: Is called with each line of rounds.jsonl as its round ends.
 
     Returns:
         The global model, this site's own, and the scores.
@@ -40,10 +54,12 @@ def join(
         DataError: The data cannot be trained on.
         FederationError: The run stopped, or the server and the site do not accept each other.
     """
+    code: dict[str, Any] = {"model": model, "loss": loss, "metrics": metrics, "method": method}
     unfinished = not overwrite and not Path(out, "summary.json").exists()
     with claimed(Path(out), overwrite, unfinished, CHECKPOINTS) as folder, deterministic():
         opened = Kit.open(kit, "site")
-        connection, site = Connection(opened), DeployedSite(opened, data, config, overrides, folder)
+        connection = Connection(opened)
+        site = DeployedSite(opened, data, config, overrides, folder, on_round, **code)
         with site.host.saving_on_error(), connection.connected(site.config.deploy.silence):
             while site.result is None:
                 _exchange(connection, site)

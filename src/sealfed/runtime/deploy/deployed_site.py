@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +37,23 @@ class DeployedSite:
     def __init__(
         self,
         kit: Kit,
-        data: str | Path,
+        data: Any,
         config: str | Path | None,
         overrides: Iterable[str],
         folder: RunFolder | None,
+        on_round: Callable[[dict[str, Any]], object] | None = None,
+        **code: Any,
     ) -> None:
+        """`data` and `code` are as `join` takes them."""
+        self._on_round = on_round
         self._name, self._sites = kit.name, kit.sites
-        path = f"data.path={json.dumps(str(data), ensure_ascii=False)}"
-        self.config = kit.config(config, [*overrides, path], folder)
-        self._draft = prepare(self.config, identity=SiteIdentity(kit.name, kit.sites))
+        sites = _own_entry(data, kit.name)
+        if sites is None:
+            overrides = [*overrides, f"data.path={json.dumps(str(data), ensure_ascii=False)}"]
+        self.config = kit.config(config, overrides, folder)
+        identity = SiteIdentity(kit.name, kit.sites)
+        self._draft = prepare(self.config, sites=sites, identity=identity, **code)
+        self._draft.code_terms = compatibility.of_objects(**code)
         self._run_log = RunLog(folder)
         self._run_log.expect(len(kit.sites))
         self._run_log.allows_absence = may_change = self.config.deploy.absence == "continue"
@@ -155,6 +163,8 @@ class DeployedSite:
         self.host.save(self._outcome, run=self._run)
         self._has_saved = True
         log.info("%s is done.%s", self._outcome.name, self._progress())
+        if self._on_round and self._outcome.stage == "train":
+            self._on_round(self._run_log.rounds[-1])
         return reply
 
     def _progress(self) -> str:
@@ -186,3 +196,12 @@ class DeployedSite:
             "smallest_sum": min(sizes, default=None),
             **{key: max(seen[key], told.get(key, 0)) for key in ("absences", "redos")},
         }
+
+
+def _own_entry(data: Any, name: str) -> dict[str, Any] | None:
+    """The `sites=` of a simulation, with this site alone. None if `data` is a path."""
+    if isinstance(data, str | Path):
+        return None
+    if isinstance(data, Mapping) and name not in data:
+        raise ConfigError(f'data has no entry for this site, "{name}".')
+    return {name: data[name] if isinstance(data, Mapping) else data}

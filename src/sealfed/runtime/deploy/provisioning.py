@@ -145,11 +145,12 @@ def _study(config: Config) -> Files:
     for section, key in (place.split(".") for place in DATA_PATHS):
         if "://" not in settings.get(section, {}).get(key, "://") or key == "path":
             settings.get(section, {}).pop(key, None)
+    copies: dict[Path, str] = {}  # One for each file, so that its functions still share a module.
     for setting, file in fingerprints.code_files(settings).items():
         if not file.is_file():
             raise ConfigError(f"{setting} names {file}, which does not exist.")
         section, key = setting.split(".")
-        copy = f"{section if key == 'name' else key}.py"
+        copy = copies.setdefault(file.resolve(), f"{section if key == 'name' else key}.py")
         files[copy] = file.read_bytes()
         settings[section][key] = f"{copy}:{settings[section][key].rpartition(':')[2]}"
     return files | {kits.CONFIG: tomli_w.dumps(settings).encode()}
