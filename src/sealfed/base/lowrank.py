@@ -110,8 +110,13 @@ def dense(matrix: Factors, rank: int, seed: int) -> Factors:
 
 def randomised(matrix: Factors, rank: int, iterations: int, seed: int) -> Factors:
     """Randomised SVD (Halko, Martinsson and Tropp 2011). Oversample by asking for more rank."""
-    matrix = Factors(wide(matrix.b), wide(matrix.a))
-    sketch = matrix @ noise(seed + 2, matrix.a.shape[1], rank)
+    factors = Factors(wide(matrix.b), wide(matrix.a))
+    return by_products(factors, matrix.a.shape[1], rank, iterations, seed)
+
+
+def by_products(matrix: Any, columns: int, rank: int, iterations: int, seed: int) -> Factors:
+    """The randomised SVD of anything that has `@` and `.T`, and so many columns."""
+    sketch = matrix @ noise(seed + 2, columns, rank)
     for _ in range(iterations):
         sketch = matrix @ _whitened(matrix.T @ _whitened(sketch))
     q = basis(sketch, seed)

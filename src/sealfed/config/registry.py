@@ -32,6 +32,7 @@ METHODS = {
     "she-lora": "sealfed.methods.she_lora",
     "hetlora": "sealfed.methods.hetlora",
     "ffa-lora": "sealfed.methods.ffa_lora",
+    "slora": "sealfed.methods.slora",
     "maskcrypt": "sealfed.methods.maskcrypt",
     "describe": "sealfed.methods.describe",
     "newton": "sealfed.methods.newton",

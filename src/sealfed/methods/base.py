@@ -240,6 +240,8 @@ class Method:
         pools: Whether a site's `data` is the rows of all sites, which needs a simulation.
         trains_first: Whether a round trains before its first request. An audit then knows from
             the seed which rows were used.
+        turning_points: `turning_points(settings)` lists the rounds that work otherwise than the
+            round before. `plan` prices each of them.
         clear_steps: By name, the server's side of each `ClearRequest` that it makes. A method
             with any is selective: the server can read part of each update.
         server_settings: The keys that those steps read. The server is told no others.
@@ -259,6 +261,7 @@ class Method:
         default="model", metadata=_TRAIT
     )
     trains_first: bool = field(default=True, metadata=_TRAIT)
+    turning_points: Callable[[Any], list[int]] | None = field(default=None, metadata=_TRAIT)
     clear_steps: Mapping[str, ServerStep] = field(default_factory=dict, hash=False, metadata=_TRAIT)
     server_settings: Collection[str] = field(default=(), metadata=_TRAIT)
 

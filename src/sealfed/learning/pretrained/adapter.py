@@ -14,8 +14,10 @@ from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.lowrank import A, B
 from sealfed.config.settings import Config
-from sealfed.learning.pretrained import attach, lora_state, quantization
+from sealfed.learning.pretrained import attach, lora_state, quantization, sparse_state
 from sealfed.learning.pretrained.source import Base
+from sealfed.learning.pretrained.sparse_change import SparseChange
+from sealfed.learning.pretrained.sparse_state import SPARSE
 from sealfed.learning.weights import Snapshot, Weights
 
 _PREFIX, _ACTIVE = "base_model.model.", "default"
@@ -29,7 +31,8 @@ class Adapter(Weights):
 
     def __init__(self, model: Any, config: Config, base: Base, outputs: int | None) -> None:
         self.model: Any = model
-        self._settings = config.method
+        self._settings, self._seed = config.method, config.seed
+        self._sparse: dict[str, SparseChange] = {}
         self._base, self._outputs = base, outputs
         self._peft_config = model.peft_config[_ACTIVE]
         self.network = model.get_base_model()
@@ -67,6 +70,7 @@ class Adapter(Weights):
                 factor = module[_ACTIVE]
                 factor.weight = nn.Parameter(values.to(factor.weight, copy=True))
             layer.lora_B[_ACTIVE].weight.data /= scale
+            self._load_sparse(name, state.get(name + SPARSE))
         self.parameters = self._trainable()
         for name, live in lora_state.head(dict(self.parameters)).items():
             live.detach().copy_(state[name])
@@ -87,6 +91,7 @@ class Adapter(Weights):
 
     def export(self, state: Tensors) -> Tensors:
         """PEFT's state dict. A layer too narrow for the rank is filled up with zeros."""
+        state = sparse_state.folded(state, self._seed)
         rank, stored = lora_state.rank(state), dict(state)
         for name in self.layers:
             a, b = state[name + A], state[name + B] / self._scale(rank)[0]
@@ -107,6 +112,15 @@ class Adapter(Weights):
         config.inference_mode, config.revision = True, self._base.source.revision
         config.save_pretrained(place)
         self._base.save_preprocessor(place)
+
+    def _load_sparse(self, name: str, values: torch.Tensor | None) -> None:
+        if values is None:
+            if name in self._sparse:
+                self._sparse.pop(name).remove()
+            return
+        if name not in self._sparse:
+            self._sparse[name] = SparseChange(self.layers[name], name, self._seed, len(values))
+        self._sparse[name].load(values)
 
     def _scale(self, rank: int) -> tuple[float, float]:
         """The scale, and the alpha that gives it."""

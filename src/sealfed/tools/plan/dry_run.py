@@ -14,6 +14,7 @@ from sealfed.base import arrays, wire
 from sealfed.base.arrays import Tensors
 from sealfed.data.examples import Examples
 from sealfed.data.schema import Schema
+from sealfed.learning.pretrained.sparse_state import SPARSE
 from sealfed.learning.task import Setup
 from sealfed.learning.training import Sums, Trainer, TrainingOptions
 from sealfed.protection import plaintext
@@ -38,7 +39,8 @@ class StandIn:
 
     def train(self, start: Tensors, examples: Examples, course: TrainingOptions) -> Tensors:
         changes = self.gradient(start, examples, 0)
-        return {name: start[name] + changes.get(name, 0) for name in self.real.weights.aliases}
+        names = [*self.real.weights.aliases, *(name for name in start if name.endswith(SPARSE))]
+        return {name: start[name] + changes.get(name, 0) for name in names}
 
     def gradient(self, state: Tensors, examples: Examples, rows: int) -> Tensors:
         return {name: 1e-3 * torch.randn_like(state[name]) for name in self.real.weights.parameters}
@@ -64,14 +66,23 @@ class DryRun(Simulation):
         # A few sites' rows might fit no exact model.
         enough = names if study.config.task.is_exact else names[:_ENOUGH_SITES]
         self.cast = sorted({*self._examples.values(), *enough})
+        turns = study.config.method.traits.turning_points
+        later = turns(study.config.method) if turns else []
+        self._rounds = sorted({1, *(number for number in later if number <= study.config.rounds)})
+        self.seconds_of_method: dict[str, float] = {}  # For one site, by stage.
         with self._reasons():
-            self._stage, timer = "train", self._run_log.timer
-            before = dict(timer.seconds)
-            self._server.play("train", 1, self.cast)
-            own = sum(timer.seconds[phase] - before[phase] for phase in ("factor", "calibrate"))
-            self.seconds_of_method = own / len(self.cast)  # For one site in one round.
+            for number in self._rounds:
+                self._stage, timer = self.stage_of(number), self._run_log.timer
+                before = dict(timer.seconds)
+                self._server.play("train", number, self.cast)
+                own = sum(timer.seconds[phase] - before[phase] for phase in ("factor", "calibrate"))
+                self.seconds_of_method[self._stage] = own / len(self.cast)
             self._stage = "close"
             self._server.play("close", study.config.rounds + 1, self.cast)
+
+    def stage_of(self, number: int) -> str:
+        """The name of the played round that stands for this one."""
+        return f"round {max(played for played in self._rounds if played <= number)}"
 
     def traffic(self, stage: str, site: str) -> Traffic:
         played = self._traffic[stage]

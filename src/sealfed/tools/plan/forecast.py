@@ -114,7 +114,7 @@ class _Forecast:
     ) -> Iterator[tuple[dict[str, Any], Callable[[Traffic, int], Cost]]]:
         settings, one_round = (
             self._config.protection,
-            self._dry_run.traffic("train", self._names[0]),
+            self._dry_run.traffic(self._dry_run.stage_of(self._config.rounds), self._names[0]),
         )
         start = self._study.start.shared or self._study.start.personal
 
@@ -132,26 +132,27 @@ class _Forecast:
                     quote.cost,
                 )
 
-    def _priced(self, price: Callable[[Traffic, int], Cost], stage: str, site: str) -> Cost:
-        """The stage "repeat" is any round of training but the first."""
-        traffic = self._dry_run.traffic(stage.replace("repeat", "train"), site)
-        traffic = replace(traffic, is_repeated=stage == "repeat")
-        sites = len(self._samples[0] if stage in ("train", "repeat") else self._names)
+    def _priced(
+        self, price: Callable[[Traffic, int], Cost], stage: str, is_repeated: bool, site: str
+    ) -> Cost:
+        traffic = replace(self._dry_run.traffic(stage, site), is_repeated=is_repeated)
+        sites = len(self._names if stage in ("open", "close") else self._samples[0])
         return traffic.other + price(traffic, sites)
 
-    def _cost(self, of: Callable[[str, str], Cost]) -> tuple[Cost, Cost]:
+    def _cost(self, of: Callable[[str, bool, str], Cost]) -> tuple[Cost, Cost]:
         """Of the whole run, and of its last round."""
         relay, holders = self._dry_run.relay_bytes(), set(self._names)
         stages = [
             ("open", self._names),
-            *(("repeat" if index else "train", each) for index, each in enumerate(self._samples)),
+            *((self._dry_run.stage_of(n), sites) for n, sites in enumerate(self._samples, 1)),
             ("close", self._names),
         ]
-        costs = []
+        costs, before = [], ""
         for stage, sites in stages:
             behind, holders = len(set(sites) - holders), set(sites)
             relays = Counter(up=relay * bool(behind), down=relay * behind)
-            costs.append(sum((of(stage, site) for site in sites), relays))
+            costs.append(sum((of(stage, stage == before, site) for site in sites), relays))
+            before = stage
         return sum(costs, Counter()), costs[-2]
 
     def _cost_of_keys(self, protection: str) -> Cost:
@@ -168,6 +169,8 @@ class _Forecast:
         step, row = self._estimator.pace(study, self._trainer, data)
         kinds = sum(map(bool, models(state, self._trainer.weights).values()))
         visits, seconds = Counter(site for sample in self._samples for site in sample), 0.0
+        for number, sample in enumerate(self._samples, 1):
+            seconds += len(sample) * self._dry_run.seconds_of_method[self._dry_run.stage_of(number)]
         for name, site in study.sites.items():
             steps = method.trainings * self._trainer.steps(len(site.train))
             rows = (
@@ -175,9 +178,7 @@ class _Forecast:
                 if config.eval.rows is None
                 else min(config.eval.rows, len(site.test))
             )
-            seconds += visits[name] * (
-                steps * step + kinds * rows * row + self._dry_run.seconds_of_method
-            )
+            seconds += visits[name] * (steps * step + kinds * rows * row)
             seconds += (kinds + config.task.scores_base) * len(site.test) * row
             if method.last_epochs:
                 seconds += (
