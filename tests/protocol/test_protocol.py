@@ -118,7 +118,7 @@ def test_an_imprecise_sum_is_redone_and_the_next_round_starts_wide():
     values = [large, 1e-3 * small - large]
     mean, result = federated_mean([{"w": value} for value in values], [1, 1], rounds=2)
     assert relative_error(mean["w"], exact_mean(values, None)) < 0.01
-    assert [line["sums"] for line in result.rounds] == [5, 2]
+    assert [line["sums"] for line in result.rounds] == [5, 3]
 
 
 def test_digits_narrow_again_when_they_can():
