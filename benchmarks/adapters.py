@@ -75,8 +75,14 @@ def factors(rank):
     return lowrank.Factors(b * 0.9 ** np.arange(rank, dtype=np.float32), a.T.copy())
 
 
-def one_round(model, method):
-    config = Config(rounds=1, model={"name": "stand/in"}, method=method, eval={"rows": 0})
+def stand_in():
+    torch.manual_seed(0)
+    return peft.get_peft_model(Network(), peft.LoraConfig(target_modules=["proj"]))
+
+
+def one_round(model, method, protection="ckks"):
+    settings = {"model": {"name": "stand/in"}, "protection": {"name": protection}}
+    config = Config(rounds=1, method=method, eval={"rows": 0}, **settings)
     base = BaseModelInfo(
         ModelSource("", None, torch.float32, "none", torch.device("cpu")), None, 0, 0
     )
@@ -87,7 +93,7 @@ def one_round(model, method):
     trainer = Shapes(adapter, base, config, Schema((), None))
     setup = Setup(config, trainer, RANKS)
     draft = StudyDraft(config, Tokens(), methods.resolve(config.method.name), lambda schema: setup)
-    return Simulation(draft).run(time.perf_counter()).summary
+    return Simulation(draft).run(time.perf_counter())
 
 
 def fastest(work, repeats):
@@ -100,13 +106,12 @@ def fastest(work, repeats):
 
 
 def main():
-    torch.manual_seed(0)
-    model = peft.get_peft_model(Network(), peft.LoraConfig(target_modules=["proj"]))
+    model = stand_in()
     print(f"The plain factors: {4 * BLOCKS * 2 * WIDTH * sum(RANKS.values()) / 1e6:.1f} MB\n")
     print("| | Encrypted | Up, ciphertext | Up, clear | Down | A site's seconds | The server's |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name, method in CASES.items():
-        summary = one_round(model, method)
+        summary = one_round(model, method).summary
         up, seconds = summary["bytes_up_split"], summary["seconds"]
         site = sum(seconds[phase] for phase in ("factor", "encrypt", "decrypt")) / len(RANKS)
         print(

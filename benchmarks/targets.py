@@ -118,7 +118,7 @@ def padding(values):
     layout = sealfed.Layout.fit(
         [{"w": np.random.default_rng(n).normal(size=values)} for n in (0, 1)]
     )
-    used = values / 3 + 256 + 20 * lanes.LIMBS
+    used = values / 3 + 256 + 20 * layout.width.limbs
     return 1 - used / ((layout.ciphertexts + 2) * lanes.PER_BLOCK)
 
 
