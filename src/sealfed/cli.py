@@ -342,6 +342,10 @@ def join(
         bool, typer.Option("--check", help="Only try the kit, the data and the model, offline.")
     ] = False,
     overwrite: Overwrite = False,
+    accept_members: Annotated[
+        str,
+        typer.Option(metavar="NAME,...", help="Sum with these, though an exact study had others."),
+    ] = "",
 ) -> None:
     """Join a federation as one site, and train on local data."""
     from sealfed.output import console, summary_text
@@ -357,7 +361,13 @@ def join(
         if out is None:
             raise ConfigError("Name a folder for this site's models, with --out DIR.")
         result = client.join(
-            kit, data, out, config=config, overrides=overrides or (), overwrite=overwrite
+            kit,
+            data,
+            out,
+            config=config,
+            overrides=overrides or (),
+            overwrite=overwrite,
+            accept_members=[name.strip() for name in accept_members.split(",")],
         )
     terminal.console().print(*console.of_run(result.summary))
     terminal.echo(f"\nThe run is in {out}")

@@ -68,6 +68,10 @@ class FileData:
         self._targets = Targets(table[label] if has_label else pd.Series(0, table.index), data)
         self._reading = data.model_dump(include=READING, exclude_defaults=True)
 
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self._inputs, TabularInputs)
+
     def size(self, name: str) -> int:
         return len(self.pool.sites[name][0])
 

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xxhash
+from numpy.typing import NDArray
 from PIL import Image
 
+from sealfed.base.wording import loosely
 from sealfed.data.readers.layouts import IMAGES
 
 
@@ -20,6 +22,16 @@ def of_rows(table: pd.DataFrame) -> list[str]:
         names.append(f"{content}/{seen[content]}")
         seen[content] += 1
     return names
+
+
+def of_plain_rows(table: pd.DataFrame) -> NDArray[np.uint64]:
+    """A hash of each row of numbers and text, whatever the columns' order. It is much faster."""
+    names = sorted(table, key=loosely)
+    # A column of whole numbers becomes one of floats when a value goes missing.
+    floats = dict.fromkeys(table.select_dtypes("integer"), float)
+    others = {name: str for name in names if table[name].dtype == object}
+    plain = table[names].astype(floats | others)
+    return np.asarray(pd.util.hash_pandas_object(plain, index=False))
 
 
 def of_column(column: pd.Series) -> bytes:

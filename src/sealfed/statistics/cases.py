@@ -48,9 +48,6 @@ class CompleteCases(StatisticalData):
         self._quantity = Column.of(self.pool.table, data.time or self._targets.name, data)
         self._lost: dict[str, dict[str, RowMask]] = {}
 
-    def digest(self, name: str) -> str:
-        return super().digest(name) + self.pool.digest(name, [self._quantity.name])
-
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
         quantity = self._quantities()
         features, unused, sites = yield from self._agree_on_columns(name)

@@ -31,9 +31,6 @@ class CohortData(StatisticalData):
         self._has_label = config.data.label_column in self.pool.table
         self.terms["a label"] = self._has_label
 
-    def digest(self, name: str) -> str:
-        return super().digest(name) if self._has_label else self.pool.digest(name, self._candidates)
-
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
         rows = self.pool.sites[name][0]
         if (yield from secure_sums.total(len(rows))) < SMALLEST_CELL - 0.5:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import xxhash
 
 from sealfed.base.arrays import Floats
 from sealfed.base.errors import DataError
 from sealfed.config.settings import Config
-from sealfed.data import cells, targets
+from sealfed.data import cells, hashing, targets
 from sealfed.data.agreement import robust_stats, secure_sums
 from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.agreement.site_checks import SiteChecks
@@ -39,6 +40,12 @@ class StatisticalData(FileData):
         self._config, self._checks = config, SiteChecks(config.data)
         self._codes: dict[tuple[str, ...], Indices] = {}  # All simulated sites ask for the same.
         super().__init__(config, own)
+
+    def digest(self, name: str) -> str:
+        used = {*self._candidates, self._config.data.label_column, self._config.data.time}
+        rows = np.concatenate(self.pool.sites[name])
+        table = self.pool.table[[column for column in self.pool.table if column in used]]
+        return xxhash.xxh3_128_hexdigest(hashing.of_plain_rows(table.iloc[rows]).tobytes())
 
     def _encoder(self, config: Config) -> TabularInputs:
         if not self._candidates:

@@ -1,6 +1,6 @@
 """`sealfed join`: connect one site to the server, and answer its messages until the run ends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ def join(
     metrics: Metrics | None = None,
     method: MethodSource | None = None,
     on_round: Callable[[dict[str, Any]], object] | None = None,
+    accept_members: Collection[str] = (),
 ) -> Result:
     """Take part in a federation as one site, until its run ends.
 
@@ -45,6 +46,8 @@ def join(
         metrics: In place of `eval.metrics`.
         method: In place of `method.name`.
         on_round: Is called with each line of rounds.jsonl as its round ends.
+        accept_members: All the sites' names, to agree in advance to summing this data with them,
+            although an exact study has summed it with others.
 
     Returns:
         The global model, this site's own, and the scores.
@@ -59,7 +62,9 @@ def join(
     with claimed(Path(out), overwrite, unfinished, CHECKPOINTS) as folder, deterministic():
         opened = Kit.open(kit, "site")
         connection = Connection(opened)
-        site = DeployedSite(opened, data, config, overrides, folder, on_round, **code)
+        site = DeployedSite(
+            opened, data, config, overrides, folder, on_round, accept_members, **code
+        )
         with site.host.saving_on_error(), connection.connected(site.config.deploy.silence):
             while site.result is None:
                 _exchange(connection, site)

@@ -2,13 +2,14 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sealfed.base import wire
 from sealfed.base.errors import ConfigError, FederationError, explain
 from sealfed.config import compatibility
+from sealfed.data.file_data import FileData
 from sealfed.learning.task import SiteIdentity
 from sealfed.output.console import brief_scores
 from sealfed.output.run_folder import MEMBERS, RunFolder
@@ -18,7 +19,7 @@ from sealfed.protocol.coordinator import sample_size
 from sealfed.protocol.membership import Membership
 from sealfed.protocol.outcome import RoundOutcome
 from sealfed.protocol.state import State
-from sealfed.runtime.deploy import agreement
+from sealfed.runtime.deploy import agreement, history
 from sealfed.runtime.deploy.kits import Kit
 from sealfed.runtime.local_site import LocalSite
 from sealfed.runtime.result import Result
@@ -42,10 +43,12 @@ class DeployedSite:
         overrides: Iterable[str],
         folder: RunFolder | None,
         on_round: Callable[[dict[str, Any]], object] | None = None,
+        accept_members: Collection[str] = (),
         **code: Any,
     ) -> None:
         """`data` and `code` are as `join` takes them."""
         self._on_round = on_round
+        self._history, self._accepted = kit.keys.file.with_suffix(history.SUFFIX), accept_members
         self._name, self._sites = kit.name, kit.sites
         sites = _own_entry(data, kit.name)
         if sites is None:
@@ -85,8 +88,20 @@ class DeployedSite:
 
     def on_members(self, stage: str, members: Sequence[str]) -> None:
         """Called before this site first uploads in a round. It refuses the members by raising."""
-        if stage == "open":
-            log.info("The members are %s.", ", ".join(members))
+        if stage != "open":
+            return
+        log.info("The members are %s.", ", ".join(members))
+        data, config = self._draft.local_data, self.config
+        # Any table's opening has exact counts and means, unless differential privacy adds noise.
+        if isinstance(data, FileData) and data.is_table and not config.privacy.on:
+            history.admit(
+                self._history,
+                Path(config.data.path or ""),
+                data.pool.table.drop(columns=config.data.label_column, errors="ignore"),
+                members,
+                accepted=self._accepted,
+                is_exact=config.task.is_exact,
+            )
 
     def handle(self, data: bytes) -> bytes:
         """Answer the server. An error that this raises ends the site's process."""
