@@ -66,7 +66,7 @@ def federation(values, sites, protection, rounds):
         settings["method"] = {"name": f"{folder}/study.py:changed"}
         kits = provision(folder, sites, settings)
         server = start("-m", "sealfed", "serve", kits.pop("server"), "--out", folder / "server")
-        data = "--data", folder / "rows.csv"
+        data = "--data", folder / "rows.csv", "--allow-readable-updates"
         members = [
             start("-m", "sealfed", "join", kit, *data, "--out", folder / s)
             for s, kit in kits.items()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sealfed.protection.ckks.key import SecretKey
     from sealfed.protection.encoding.layout import Layout
     from sealfed.protection.requests import share
-    from sealfed.runtime.deploy.client import join
+    from sealfed.runtime.deploy.client import check, join
     from sealfed.runtime.deploy.identities import identity
     from sealfed.runtime.deploy.provisioning import provision
     from sealfed.runtime.deploy.server import serve
@@ -52,6 +52,7 @@ __all__ = [
     "UpdateError",
     "add",
     "audit",
+    "check",
     "evaluate",
     "export",
     "identity",
@@ -76,6 +77,7 @@ _MODULES = {
     "SecretKey": "protection.ckks.key",
     "add": "protection.ckks.adder",
     "audit": "tools.audit.runner",
+    "check": "runtime.deploy.client",
     "evaluate": "tools.evaluate",
     "export": "tools.export.runner",
     "identity": "runtime.deploy.identities",

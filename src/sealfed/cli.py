@@ -26,6 +26,9 @@ Overrides = Annotated[
 ConfigFile = Annotated[Path | None, typer.Argument(help="A TOML file of settings.")]
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="A folder that provision made.")]
 OtherConfig = Annotated[Path | None, typer.Option("--config", help="In place of the kit's config.")]
+IdentityFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The folder that sealfed identity made.")
+]
 PassphraseFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Its first line is the key's passphrase.")
 ]
@@ -107,6 +110,8 @@ def plan(
     config: ConfigFile = None,
     overrides: Overrides = None,
     bandwidth: Annotated[float, typer.Option(metavar="MBIT/S", help="Of the server's link.")] = 100,
+    latency: Annotated[float, typer.Option(metavar="MS", help="To the server and back.")] = 0,
+    loss: Annotated[float, typer.Option(metavar="PERCENT", help="Of packets, without BBR.")] = 0,
     tolerance: Annotated[float, typer.Option(help="ckks-classic's error for a value.")] = 1e-4,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
@@ -119,7 +124,7 @@ def plan(
         settings = Config.load(config, overrides or ())
         from sealfed.tools.plan import forecast, plan_text
 
-        found = forecast.plan(settings, bandwidth=bandwidth, tolerance=tolerance)
+        found = forecast.plan(settings, bandwidth=bandwidth, latency=latency, loss=loss, tolerance=tolerance)
         if as_json:
             terminal.write_data(json.dumps(found, indent=2) + "\n")
             return
@@ -288,7 +293,7 @@ def provision(
 ) -> None:
     """Make a kit with the roster and the study for each site, and one for the server."""
     from sealfed.config.settings import Config
-    from sealfed.runtime.deploy import provisioning
+    from sealfed.runtime.deploy import kits, provisioning
 
     with _plain_errors():
         names, files = (None if each is None else each.split(",") for each in (sites, cards))
@@ -296,7 +301,7 @@ def provision(
         made = provisioning.provision(settings, names, address, out, cards=files)
     for name, place in made.items():
         terminal.echo(f"{name}: {place}")
-    terminal.echo(f"\nFingerprint: {provisioning.fingerprint(made['server'])}")
+    terminal.echo(f"\nFingerprint: {kits.fingerprint(made['server'])}")
     if cards:
         terminal.echo("The kits hold no secret. Every party should see this same fingerprint.")
     else:
@@ -310,6 +315,8 @@ def provision(
 def serve(
     kit: KitFolder,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The server's folder for this run.")],
+    identity: IdentityFolder = None,
+    passphrase_file: PassphraseFile = None,
     config: OtherConfig = None,
     overrides: Overrides = None,
     listen: Annotated[
@@ -317,15 +324,27 @@ def serve(
     ] = None,
     record: Record = False,
     overwrite: Overwrite = False,
-    resume: Resume = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on even if the roster or the study has changed.")
+    ] = False,
 ) -> None:
-    """Run a federation's server, which adds updates that it cannot read."""
+    """Run a federation's server. Repeated, the command resumes the run or finds it finished."""
     from sealfed.runtime.deploy import server
 
     terminal.show_log(timed=True)
-    with _plain_errors("The sites will wait. To go on, add --resume."):
-        options = {"record": record, "overwrite": overwrite, "resume": resume}
-        server.serve(kit, out, config=config, overrides=overrides or (), listen=listen, **options)
+    with _plain_errors("The sites will wait. To go on, repeat the command."):
+        server.serve(
+            kit,
+            out,
+            identity=identity,
+            passphrase=_passphrase(passphrase_file),
+            config=config,
+            overrides=overrides or (),
+            listen=listen,
+            record=record,
+            overwrite=overwrite,
+            resume=resume,
+        )
     terminal.echo(f"The run is finished, and the sites have its models. Its log is in {out}")
 
 
@@ -336,10 +355,21 @@ def join(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For this site's models and checkpoints.")
     ] = None,
+    identity: IdentityFolder = None,
+    passphrase_file: PassphraseFile = None,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="This site's limits on a study.")
+    ] = None,
+    allow_readable_updates: Annotated[
+        bool, typer.Option("--allow-readable-updates", help="Let the server read the updates.")
+    ] = False,
+    allow_few_rows: Annotated[
+        bool, typer.Option("--allow-few-rows", help="Train on fewer than ten rows.")
+    ] = False,
     config: OtherConfig = None,
     overrides: Overrides = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Only try the kit, the data and the model, offline.")
+        bool, typer.Option("--check", help="Only print what this site would agree to, offline.")
     ] = False,
     overwrite: Overwrite = False,
     accept_members: Annotated[
@@ -347,30 +377,48 @@ def join(
         typer.Option(metavar="NAME,...", help="Sum with these, though an exact study had others."),
     ] = "",
 ) -> None:
-    """Join a federation as one site, and train on local data."""
-    from sealfed.output import console, summary_text
-    from sealfed.runtime.deploy import client
+    """Join a federation as one site. Repeated, the command resumes the run or finds it finished."""
+    from sealfed.output import console
+    from sealfed.runtime.deploy import repeats
 
     terminal.show_log(timed=True)
     with _plain_errors("To join again, repeat the command."):
+        allowed: dict[str, Any] = {"allow_readable_updates": True} if allow_readable_updates else {}
+        allowed |= {"min_rows": 1} if allow_few_rows else {}
+        if policy and allowed:
+            raise ConfigError(
+                f"No option overrides a policy. Set {', '.join(allowed)} in {policy}."
+            )
+        options: dict[str, Any] = {
+            "identity": identity,
+            "passphrase": _passphrase(passphrase_file),
+            "policy": policy or allowed,
+            "config": config,
+            "overrides": overrides or (),
+        }
         if check:
-            found = client.check(kit, data, config=config, overrides=overrides or ())
-            terminal.console().print(console.listing(summary_text.of_data(found)))
-            terminal.echo("\nThis site is ready to join.")
-            return
+            return _show_consent_page(kit, data, options)
         if out is None:
             raise ConfigError("Name a folder for this site's models, with --out DIR.")
-        result = client.join(
-            kit,
-            data,
-            out,
-            config=config,
-            overrides=overrides or (),
-            overwrite=overwrite,
-            accept_members=[name.strip() for name in accept_members.split(",")],
-        )
+        if not overwrite and repeats.site_has_finished(kit, out, config, overrides or ()):
+            return terminal.echo(f"The run in {out} has finished. For a new one, change --out.")
+        from sealfed.runtime.deploy import client
+
+        members = [name.strip() for name in accept_members.split(",")]
+        result = client.join(kit, data, out, overwrite=overwrite, accept_members=members, **options)
     terminal.console().print(*console.of_run(result.summary))
-    terminal.echo(f"\nThe run is in {out}")
+    return terminal.echo(f"\nThe run is in {out}")
+
+
+def _show_consent_page(kit: Path, data: str, options: dict[str, Any]) -> None:
+    from sealfed.output import console
+    from sealfed.runtime.deploy import client, consent, policy
+
+    found, screen = client.check(kit, data, **options), terminal.console()
+    screen.width = max(screen.width, consent.WIDTH)
+    screen.print(console.listing(consent.page(found)))
+    policy.refuse(found["objections"])
+    terminal.echo(f"\n{consent.CLOSING}")
 
 
 @app.command()

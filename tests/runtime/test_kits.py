@@ -23,6 +23,7 @@ from sealfed.runtime.deploy.connection import Connection
 from sealfed.runtime.deploy.kits import Kit
 from sealfed.runtime.deploy.mailbox import Mailbox
 
+ANY_STUDY = {"allow_readable_updates": True, "min_rows": 1}
 QUICK = {"rounds": 2, "deploy": {"return_wait": 0, "silence": 2, "start_wait": 60}}
 
 
@@ -59,6 +60,7 @@ def federate(overrides=None, server=(), sites=SITES, **options):
                 f"data/{site}.csv",
                 f"out/{site}",
                 overrides=(overrides or {}).get(site, server),
+                policy=ANY_STUDY,
             )
             for site in sites
         }
@@ -209,7 +211,9 @@ def test_two_of_four_sites_wait_for_a_third_and_say_who_took_part(kits, fated, c
         until(lambda: "Waiting for east, west." in caplog.text.partition("Round 2 stopped")[2])
         assert len(Path("out/north/rounds.jsonl").read_text().splitlines()) == 1
         Path("west-2-leave").unlink()
-        west = sealfed.join("kits/west", "data/west.csv", "out/west", overrides=fated)
+        west = sealfed.join(
+            "kits/west", "data/west.csv", "out/west", overrides=fated, policy=ANY_STUDY
+        )
     ended = federation.result()
     for summary in (ended["server"].result(), ended["north"].result().summary, west.summary):
         assert [summary[key] for key in ("sites", "smallest_sum", "absences")] == [4, 3, 2]
@@ -243,7 +247,12 @@ def test_sites_without_a_majority_keep_the_last_global_model_and_their_rows(fate
     hello = {"run": facts["run"], "round": 1, "terms": facts["server"]}
     with post_room() as post, ThreadPoolExecutor(1) as threads:
         joined = threads.submit(
-            sealfed.join, "kits/west", "data/west.csv", "out/west", overrides=fated
+            sealfed.join,
+            "kits/west",
+            "data/west.csv",
+            "out/west",
+            overrides=fated,
+            policy=ANY_STUDY,
         )
         until(post.present)
         [(_, reply)] = post(wire.pack("hello", hello), ["west"])

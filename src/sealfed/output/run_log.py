@@ -44,6 +44,7 @@ class RunLog:
         self._took_part: set[str] = set()
         self._sum_sizes: set[int] = set()  # Over the whole run, with rounds that were tried again.
         self._has_warned = False
+        self.about: dict[str, Any] = {}  # A deployed party's own fields of the summary.
         self._round, self._roll_calls = 0, 0
         self.start_round()
 
@@ -164,6 +165,7 @@ class RunLog:
         have_changed = len(sets) > 1 or any(len(s) < len(self._took_part) for s in sets)
         return {
             "format": FORMAT,
+            **self.about,
             "protection": config.protection.name,
             "selective": bool(config.method.traits.clear_steps),
             **attendance,

@@ -38,9 +38,11 @@ def status(folder: str | Path) -> dict[str, Any]:
     stored = stored_status(folder)
     found = {key: stored.get(key) for key in _OF_A_PARTY}
     if is_live:
-        state = stored["state"] if stored.get("state") in ("waiting", "finished") else "running"
+        state = "waiting" if stored.get("state") == "waiting" else "running"
+        rounds = stored.get("rounds") or _configured_rounds(folder)
     else:
         state = "finished" if (folder / "summary.json").exists() else "stopped"
+        rounds = _configured_rounds(folder) or stored.get("rounds")
     if state != "waiting":
         found["waiting_for"] = []
     if state != "stopped":
@@ -51,7 +53,7 @@ def status(folder: str | Path) -> dict[str, Any]:
     return {
         "state": state,
         "round": _last_round(folder),
-        "rounds": stored.get("rounds") or _configured_rounds(folder),
+        "rounds": rounds,
         **found,
         "updated": updated and updated.isoformat(timespec="seconds"),
     }

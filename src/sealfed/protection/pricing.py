@@ -10,7 +10,7 @@ from sealfed.base import wire
 from sealfed.base.arrays import Floats, Spec
 
 Cost = Counter[str]
-"""Bytes "up" and "down", and "nanoseconds"."""
+"""Bytes "up" and "down", "nanoseconds", and "exchanges" of a message and its reply."""
 
 REPLY_ID = "0" * 32
 
@@ -55,7 +55,7 @@ class Price:
         cost = Counter({part: round(blocks * size) for part, size in self.block.items()})
         if total_over_upload:
             cost["down"] = round(cost["up"] * total_over_upload)
-        return cost + Counter(up=self.envelope, down=self.envelope)
+        return cost + Counter(up=self.envelope, down=self.envelope, exchanges=1)
 
     @classmethod
     def measured(

@@ -113,7 +113,7 @@ class SiteHost:
         self.run_log.restore(checkpoint)
         return {name: report.state for name, report in self.reports.items()}
 
-    def result(self) -> Result:
+    def result(self, *, save: bool = True) -> Result:
         """The models as they stand, saved if there is a folder."""
         study, folder = self.study, self.run_log.folder
         # A site that was not sampled lately would otherwise be left with an older global state.
@@ -128,7 +128,7 @@ class SiteHost:
         path = folder.path if folder else None
         result = Result(study.config, study.schema, path, study.trainer.weights, states)
         result.rounds, result.site_scores = self.run_log.rounds, self._known["own"]
-        if folder and study.config.task.has_model:
+        if save and folder and study.config.task.has_model:
             result.save(folder)
         return result
 

@@ -23,7 +23,7 @@ from sealfed.protection.pricing import REPLY_ID, Cost, Job, Price, Quote, Traffi
 from sealfed.protection.requests import MeanRequest, SumRequest
 from sealfed.protection.secret import SiteKeys
 
-_COST_OF_WEIGHTS = Counter(up=230, down=215)  # Their sum, which is in clear.
+_COST_OF_WEIGHTS = Counter(up=230, down=215, exchanges=1)  # Their sum, which is in clear.
 _TRIED_SITES = 16
 _ROOM_TO_GROW = 4  # Over the first weights, in the outer prime.
 

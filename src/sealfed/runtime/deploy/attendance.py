@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
+from sealfed.runtime.deploy.event_log import EventLog
+
 log = logging.getLogger(__name__)
 
 _PAUSE = 0.05  # Seconds.
@@ -20,8 +22,10 @@ class Sessions(Protocol):
 
 
 class Attendance:
-    def __init__(self, mailbox: Sessions, greet: Callable[[list[str]], set[str]]) -> None:
-        self._mailbox, self._greet = mailbox, greet
+    def __init__(
+        self, mailbox: Sessions, greet: Callable[[list[str]], set[str]], events: EventLog
+    ) -> None:
+        self._mailbox, self._greet, self._events = mailbox, greet, events
         self._greeted: dict[str, str | None] = {}
         self._admitted: set[str] = set()
 
@@ -74,6 +78,7 @@ class Attendance:
                 return True
             if not enough_since and limit is not None and now - began > limit:
                 return False
+            self._events.waiting(missing)
             if not has_said:
                 log.info("Waiting for %s.", ", ".join(missing))
                 has_said = True

@@ -24,12 +24,12 @@ from sealfed.runtime.deploy.mailbox import (
     LARGEST_REPLY,
     ROSTER_HEADER,
     SESSION_HEADER,
+    SMALL_REPLY,
     RequestExpired,
 )
 
 log = logging.getLogger(__name__)
 
-_SMALL_REPLY = 2**18
 _RETRY_SECONDS = 0.5
 # Under TLS 1.3, a server that refuses a client's key just hangs up after the handshake.
 _HANG_UPS = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
@@ -102,7 +102,7 @@ class Connection:
         """A large reply first asks for room with an empty chunk, so that waiting costs no bytes."""
         self._events.sent(data, [SERVER])
         spans = [(start, start + CHUNK) for start in range(0, len(data), CHUNK)]
-        if len(data) > _SMALL_REPLY:
+        if len(data) > SMALL_REPLY:
             spans.insert(0, (0, 0))
         with suppress(RequestExpired):
             for start, end in spans:

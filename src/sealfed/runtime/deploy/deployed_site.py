@@ -3,16 +3,18 @@
 import json
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sealfed.base import wire
 from sealfed.base.errors import ConfigError, FederationError, explain
 from sealfed.config import compatibility
+from sealfed.config.settings import Config
 from sealfed.data.file_data import FileData
 from sealfed.learning.task import SiteIdentity
 from sealfed.output.console import brief_scores
-from sealfed.output.run_folder import MEMBERS, RunFolder
+from sealfed.output.run_folder import MEMBERS, RunFolder, read_json
 from sealfed.output.run_log import RunLog
 from sealfed.protection.requests import drive
 from sealfed.protocol.coordinator import sample_size
@@ -44,17 +46,15 @@ class DeployedSite:
         folder: RunFolder | None,
         on_round: Callable[[dict[str, Any]], object] | None = None,
         accept_members: Collection[str] = (),
+        min_sites: int = 2,
         **code: Any,
     ) -> None:
-        """`data` and `code` are as `join` takes them."""
+        """`data` and `code` are as `join` takes them. `min_sites` is from the site's policy."""
         self._on_round = on_round
         self._history, self._accepted = kit.keys.file.with_suffix(history.SUFFIX), accept_members
         self._name, self._sites = kit.name, kit.sites
-        sites = _own_entry(data, kit.name)
-        if sites is None:
-            overrides = [*overrides, f"data.path={json.dumps(str(data), ensure_ascii=False)}"]
-        self.config = kit.config(config, overrides, folder)
-        identity = SiteIdentity(kit.name, kit.sites)
+        self.config = self.settings(kit, data, config, overrides, folder)
+        identity, sites = SiteIdentity(kit.name, kit.sites), _own_entry(data, kit.name)
         self._draft = prepare(self.config, sites=sites, identity=identity, **code)
         self._draft.code_terms = compatibility.of_objects(**code)
         self._run_log = RunLog(folder)
@@ -63,7 +63,7 @@ class DeployedSite:
         self.host = SiteHost(self._draft, self._run_log)
         file = folder.path / MEMBERS if folder else None
         membership = Membership(
-            kit.roster, self.config.min_sites, may_change, file, self.on_members
+            kit.roster, max(self.config.min_sites, min_sites), may_change, file, self.on_members
         )
         if folder and folder.keeps_spending:
             membership.load()
@@ -79,6 +79,35 @@ class DeployedSite:
         self._outcome = RoundOutcome("", 0, [])
         self._run: str | None = None
         self._has_saved = bool(folder and folder.resumes)
+
+    @staticmethod
+    def settings(
+        kit: Kit,
+        data: Any,
+        config: str | Path | None,
+        overrides: Iterable[str],
+        folder: RunFolder | None = None,
+    ) -> Config:
+        """This runs none of the study's code."""
+        if _own_entry(data, kit.name) is None:
+            overrides = [*overrides, f"data.path={json.dumps(str(data), ensure_ascii=False)}"]
+        return kit.config(config, overrides, folder)
+
+    @property
+    def rows(self) -> int:
+        """Those that it trains on."""
+        return self._draft.local_data.size(self._name)
+
+    def stored_result(self) -> Result:
+        """Of the finished run in its folder."""
+        folder = self._run_log.folder
+        if not (folder and (last := folder.checkpoints.latest())):
+            raise ConfigError("The run has finished, and its checkpoints are gone.")
+        agreement.require_fit(self._draft, common_state(last))
+        self.host.restore(last)
+        return replace(
+            self.host.result(save=False), summary=read_json(folder.path / "summary.json")
+        )
 
     def open_alone(self) -> dict[str, Any]:
         play = self._site.program.play("open", 0, State({}))
@@ -198,7 +227,9 @@ class DeployedSite:
         if self._site.state.round <= self.config.rounds:
             raise FederationError("The run ended before this site could get the final model.")
         self.host.begin()
-        closed = self.host.has_final_scores
+        if not (closed := self.host.has_final_scores):
+            name = [self._name]
+            self.host.save(RoundOutcome("close", self._site.state.round, name, name), run=self._run)
         return self.host.finish([] if closed else [self._name], self._attendance(message))
 
     def _attendance(self, end: wire.Message) -> dict[str, Any]:

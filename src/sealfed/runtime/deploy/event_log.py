@@ -46,7 +46,7 @@ class EventLog:
             raise
         else:
             self.write("Finished.")
-            self.finished()
+            self._set(state="finished", waiting_for=[])
         finally:
             logger.removeHandler(handler)
 
@@ -55,9 +55,6 @@ class EventLog:
 
     def running(self) -> None:
         self._set(state="running", waiting_for=[])
-
-    def finished(self) -> None:
-        self._set(state="finished", waiting_for=[])
 
     def sent(self, data: bytes, peers: Sequence[str]) -> None:
         """Call this first, so that nothing leaves without a record."""

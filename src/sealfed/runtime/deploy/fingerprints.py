@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sealfed.config import loading
-from sealfed.config.registry import plugin_parts
+from sealfed.config.registry import PLUGINS, plugin_parts
 from sealfed.runtime.deploy.identities import Card
 
 # An organiser who wanted two rosters with one fingerprint would need 2**80 tries.
@@ -41,7 +41,7 @@ def code_files(settings: Mapping[str, Any]) -> dict[str, Path]:
     return {
         key: parts[0]
         for key, value in loading.flat(settings, depth=1).items()
-        if isinstance(value, str) and (parts := plugin_parts(value))
+        if key in PLUGINS and isinstance(value, str) and (parts := plugin_parts(value))
     }
 
 

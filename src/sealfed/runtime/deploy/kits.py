@@ -16,7 +16,7 @@ from sealfed.protocol.identity import Identity, Roster
 from sealfed.runtime.deploy import certificates, fingerprints, identities
 from sealfed.runtime.deploy.identities import SERVER, Card, PrivateKeys
 
-FORMAT, FORMAT_WITH_SHARED_KEY = 2, 1
+FORMAT, _FORMAT_WITH_SHARED_KEY = 2, 1
 
 MANIFEST, CONFIG = "kit.json", "config.toml"
 
@@ -30,7 +30,6 @@ class Kit:
     folder: Path
     address: str
     cards: Mapping[str, Card]  # Every party's, the server's too.
-    study: str  # The digest of the sites' config and code, which the server's kit lacks.
     keys: PrivateKeys
 
     @classmethod
@@ -43,20 +42,8 @@ class Kit:
     ) -> "Kit":
         """With no `identity`, the private key is looked for in the kit, where a trial has it."""
         folder = Path(folder)
-        manifest = read_manifest(folder)
-        if manifest["format"] == FORMAT_WITH_SHARED_KEY:
-            raise ConfigError(
-                f"{folder} is a kit of an earlier sealfed, in which all sites shared one key. Have "
-                "the organiser repeat sealfed provision with the same --out, and replace this "
-                "folder with the new kit. A run that was stopped can then be resumed."
-            )
-        try:
-            cards = {card.name: card for card in map(Card.from_dict, manifest["cards"])}
-            own, _ = cards[manifest["name"]], cards[SERVER]
-            host_and_port(address := manifest["address"])
-            study = str(manifest["study"])
-        except (KeyError, TypeError, ValueError):
-            raise _damaged(folder) from None
+        manifest = _Manifest.read(folder)
+        own = manifest.cards[manifest.name]
         if role == "server" and own.name != SERVER:
             raise ConfigError(f"{folder} is a site's kit. Serve with the kit named server.")
         if role == "site" and own.name == SERVER:
@@ -68,7 +55,7 @@ class Kit:
                 f"{keys.file}. Either that is the wrong identity, or the kit was made with another "
                 "card, whose owner could pose as you. Ask the organiser for a kit with your card."
             )
-        return cls(folder, address, cards, study, keys)
+        return cls(folder, manifest.address, manifest.cards, keys)
 
     @property
     def name(self) -> str:
@@ -87,11 +74,7 @@ class Kit:
         return Roster({name: self.cards[name].public for name in self.sites})
 
     def fingerprint(self, config: str | Path | None = None) -> str:
-        """Of the roster and the study. A site goes by its own files, not the organiser's word."""
-        if config is None and self.name == SERVER:
-            return fingerprints.of_federation(self.cards.values(), self.study)
-        study = fingerprints.of_study(Path(config or self.folder / CONFIG))
-        return fingerprints.of_federation(self.cards.values(), study)
+        return fingerprint(self.folder, config)
 
     def tls(self) -> ssl.SSLContext:
         """The server trusts the sites' keys and no others, and a site only the server's."""
@@ -113,27 +96,55 @@ class Kit:
         return config
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """A kit's kit.json, in a format that this release knows."""
-    try:
-        manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
-    except OSError as error:
+def fingerprint(folder: Path, config: str | Path | None = None) -> str:
+    """Of the roster and the study. A site goes by its own files, not the organiser's word."""
+    manifest = _Manifest.read(folder)
+    if config is None and manifest.name == SERVER:
+        return fingerprints.of_federation(manifest.cards.values(), manifest.study)
+    study = fingerprints.of_study(Path(config or folder / CONFIG))
+    return fingerprints.of_federation(manifest.cards.values(), study)
+
+
+def owner(folder: Path) -> str:
+    return _Manifest.read(folder).name
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    name: str
+    address: str
+    study: str  # The digest of the sites' config and code, which the server's kit lacks.
+    cards: dict[str, Card]
+
+    @classmethod
+    def read(cls, folder: Path) -> "_Manifest":
+        try:
+            fields = json.loads((folder / MANIFEST).read_bytes())
+            if fields["format"] != _FORMAT_WITH_SHARED_KEY:
+                return cls._parse(fields)
+        except OSError as error:
+            raise ConfigError(
+                f"{folder} is not a kit: {MANIFEST}: {error.strerror}. Name one of the folders "
+                "that sealfed provision made."
+            ) from None
+        except (KeyError, TypeError, ValueError, RecursionError):
+            raise ConfigError(
+                f"{folder / MANIFEST} is damaged, or needs a later sealfed. Ask the organiser for "
+                "the kit again, and for the release to install."
+            ) from None
         raise ConfigError(
-            f"{folder} is not a kit: {MANIFEST}: {error.strerror}. Name one of the folders that "
-            "sealfed provision made."
-        ) from None
-    except (ValueError, TypeError, RecursionError):
-        raise _damaged(folder) from None
-    if manifest.get("format") not in (FORMAT, FORMAT_WITH_SHARED_KEY):
-        raise _damaged(folder)
-    return manifest
+            f"{folder} is a kit of an earlier sealfed, in which all sites shared one key. Have "
+            "the organiser repeat sealfed provision with the same --out, and replace this "
+            "folder with the new kit. A run that was stopped can then be resumed."
+        )
 
-
-def _damaged(folder: Path) -> ConfigError:
-    return ConfigError(
-        f"{folder / MANIFEST} is damaged, or needs a later sealfed. Ask the organiser for the kit "
-        "again, and for the release to install."
-    )
+    @classmethod
+    def _parse(cls, fields: Any) -> "_Manifest":
+        cards = {card.name: card for card in map(Card.from_dict, fields["cards"])}
+        if fields["format"] != FORMAT or not {fields["name"], SERVER} <= cards.keys():
+            raise ValueError("another format, or a card is missing")
+        host_and_port(fields["address"])
+        return cls(fields["name"], fields["address"], str(fields["study"]), cards)
 
 
 def require_deployable(config: Config, sites: int) -> None:

@@ -14,7 +14,7 @@ from sealfed.config.settings import DeployConfig
 from sealfed.runtime.deploy.event_log import EventLog
 
 CHUNK, FIRST_CHUNK = 2**21, "first chunk"
-LARGEST_REPLY = 2**34
+SMALL_REPLY, LARGEST_REPLY = 2**18, 2**34
 SESSION_HEADER, ROSTER_HEADER = "x-sealfed-session", "x-sealfed-roster"
 
 _POLL_SECONDS = 2.0  # How long a long poll waits.

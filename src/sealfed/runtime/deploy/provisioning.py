@@ -79,12 +79,6 @@ def provision(
     return places
 
 
-def fingerprint(kit: Path) -> str:
-    """What every party should see, for the organiser to read out."""
-    manifest = kits.read_manifest(kit)
-    return fingerprints.of_federation(map(Card.from_dict, manifest["cards"]), manifest["study"])
-
-
 def _site_names(sites: Sequence[str]) -> list[str]:
     names = sorted(map(identities.checked_name, sites))
     if repeated := [name for name, after in pairwise(names) if name == after]:

@@ -19,6 +19,7 @@ from sealfed.protocol.identity import Roster
 from sealfed.protocol.membership import TO_GO_ON_WITHOUT
 from sealfed.protocol.outcome import MembersAway, MostAbstained, RoundOutcome
 from sealfed.runtime.deploy.attendance import Attendance, Sessions
+from sealfed.runtime.deploy.event_log import EventLog
 from sealfed.runtime.resume import require_same_terms
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,14 @@ _MOST_ATTEMPTS = 20  # Of one round, counting those that a member's restart cut 
 
 
 class ServerRun:
-    def __init__(self, config: Config, roster: Roster, mailbox: Sessions, run_log: RunLog) -> None:
+    def __init__(
+        self,
+        config: Config,
+        roster: Roster,
+        mailbox: Sessions,
+        run_log: RunLog,
+        events: EventLog | None = None,
+    ) -> None:
         assert run_log.folder is not None
         self._config, self._sites = config, sorted(roster.sites)
         self._run_log, self._folder = run_log, run_log.folder
@@ -36,7 +44,8 @@ class ServerRun:
         self._coordinator = Coordinator(
             config, roster, run_log.counted(mailbox), run_log.timer, may_change=self._may_change
         )
-        self._attendance = Attendance(mailbox, self._greet)
+        self._events = events or EventLog()
+        self._attendance = Attendance(mailbox, self._greet, self._events)
         self._terms = compatibility.of_server(config)
         self._facts: dict[str, Any] = {"run": secrets.token_hex(16), "server": self._terms}
         self._round = -1  # The last whole one.
@@ -113,6 +122,7 @@ class ServerRun:
         """A round that fails is played again once its members, or enough sites, are there."""
         failures = 0
         for attempt in count(1):
+            self._events.running()
             self._run_log.start_round()
             self._attendance.refresh()
             try:

@@ -98,7 +98,8 @@ class DryRun(Simulation):
             [(_, reply)] = super().deliver(message, [name])
             for way, data in (("down", message), ("up", reply)):
                 is_sum = wire.unpack(data).header.get("scheme") == plaintext.SCHEME
-                (self._current.plaintext if is_sum else self._current.other)[way] += len(data)
+                cost = self._current.plaintext if is_sum else self._current.other
+                cost.update({way: len(data), "exchanges": way == "down"})
             yield name, reply
 
     def mean(self, request: MeanRequest, context: RoundContext) -> Exchange[dict[str, Any]]:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -25,6 +25,7 @@ from sealfed.runtime.site_host import deterministic
 from sealfed.runtime.site_training import models
 from sealfed.tools.plan.dry_run import DryRun
 from sealfed.tools.plan.estimator import Estimator
+from sealfed.tools.plan.link import Link
 
 _MOST_IN_A_SUM = 8  # The dry run trains no more sites than it must.
 
@@ -33,6 +34,8 @@ def plan(
     config: Config | Mapping[str, Any] | str | Path | None = None,
     *,
     bandwidth: float = 100,
+    latency: float = 0,
+    loss: float = 0,
     tolerance: float = 1e-4,
 ) -> dict[str, Any]:
     """Estimate a run's bytes, time and error under each protection, without training.
@@ -40,6 +43,8 @@ def plan(
     Args:
         config: As for `run`.
         bandwidth: Of the server's link, in Mbit/s.
+        latency: From a site to the server and back, in milliseconds.
+        loss: The percentage of packets that are lost. Leave it at 0 if TCP uses BBR.
         tolerance: The error in one value for which ckks-classic's primes are chosen.
 
     Returns:
@@ -49,11 +54,12 @@ def plan(
         ConfigError: The settings cannot work.
         DataError: The data cannot be trained on.
     """
-    if not (bandwidth > 0 and 0 < tolerance < 1):
-        raise ConfigError("The bandwidth must be above 0, and the tolerance between 0 and 1.")
+    if not 0 < tolerance < 1:
+        raise ConfigError("The tolerance must be between 0 and 1.")
+    link = Link(bandwidth, latency, loss)
     config = Config.of(config)
     with deterministic():
-        return _Forecast(config).plan(bandwidth, tolerance)
+        return _Forecast(config).plan(link, tolerance)
 
 
 class _Forecast:
@@ -71,7 +77,7 @@ class _Forecast:
             coordinator.sampled(config, self._names, n + 1) for n in range(config.rounds)
         ]
 
-    def plan(self, bandwidth: float, tolerance: float) -> dict[str, Any]:
+    def plan(self, link: Link, tolerance: float) -> dict[str, Any]:
         config, study, dry_run = self._config, self._study, self._dry_run
         with dry_run.pool.running() as workers:
             work = self._seconds_of_work()
@@ -85,7 +91,8 @@ class _Forecast:
                 **{f"bytes_{way}": total[way] for way in ("up", "down")},
                 "bytes_a_round": one_round["up"] + one_round["down"],
                 "seconds": (work + total["nanoseconds"] / 1e9) / workers,
-                "seconds_on_the_wire": (total["up"] + total["down"]) * 8e-6 / bandwidth,
+                "seconds_on_the_wire": (total["up"] + total["down"]) * 8e-6 / link.bandwidth,
+                "seconds_a_round": self._deployed_round(one_round, work, link),
             }
             protections.append(row)
         [configured] = (each for each in protections if each["configured"])
@@ -103,11 +110,19 @@ class _Forecast:
             "clear_values": max(site.clear_values for site in played),
             **{key: configured[key] for key in ("bytes_up", "bytes_down")},
             "workers": workers,
-            "bandwidth": bandwidth,
+            **asdict(link),
             "tolerance": tolerance,
             "protections": protections,
             "language": self._estimator.memory(study, self._trainer),
         }
+
+    def _deployed_round(self, cost: Cost, work: float, link: Link) -> float:
+        """Each site has a machine like this one, and the others wait for the largest."""
+        sizes = {name: len(site.train) for name, site in self._study.sites.items()}
+        rows = sum(sizes[name] for sample in self._samples for name in sample)
+        last = self._samples[-1]
+        computing = work * max(map(sizes.__getitem__, last)) / rows
+        return computing + cost["nanoseconds"] / 1e9 / len(last) + link.seconds(cost, len(last))
 
     def _quotes(
         self, tolerance: float
