@@ -28,9 +28,9 @@ def test_a_report_works_offline_and_names_stay_text(tmp_path):
         page.on("console", faults.append)
         page.goto(address := (tmp_path / "report.html").as_uri())
         assert (fetched, faults, page.locator("script").count()) == ([address], [], 0)
-        assert f"{result.summary['personal']['accuracy']:.1%}" in page.inner_text(".tiles")
+        assert f"{result.summary['personal']['auc']:.3f}" in page.inner_text(".tiles")
         sizes = [chart.bounding_box() for chart in page.locator("figure svg").all()]
-        assert [size["width"] > 600 and size["height"] > 150 for size in sizes] == [True] * 3
+        assert [size["width"] > 600 and size["height"] > 150 for size in sizes] == [True] * 4
         assert "$x^$ & co" in page.locator("figure svg").nth(1).text_content()
         page.get_by_text("As a table").click()
         assert all(name in page.inner_text("details table") for name in NAMES)

@@ -1,14 +1,21 @@
 """Cross-validation, the best round, and what each site gains."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from helpers import blobs, config, same, settled, small_net
 from sklearn.metrics import roc_auc_score
+from test_deployment import SITES, cluster, free_address, write_tables  # noqa: F401
 
 import sealfed
 from sealfed.base.errors import ConfigError, DataError
+from sealfed.learning import selection
+from sealfed.output import summary_text
+from sealfed.runtime.deploy import kits
 
 
 @pytest.fixture
@@ -136,3 +143,58 @@ def test_a_method_from_python_that_adds_noise_is_not_cross_validated():
 def test_a_site_of_one_row_cannot_be_cross_validated():
     with pytest.raises(DataError, match='Site "a" has too few'):
         run(config(eval={"folds": 2}), sites=blobs(rows=1))
+
+
+def test_a_model_that_is_only_luckier_is_not_kept():
+    usual = np.random.default_rng(0).exponential(size=30)
+    luckier = usual + np.resize([0.3, -0.35], 30)
+    assert selection.choose({"personal": usual, "alone": luckier}) == "personal"
+    assert selection.choose({"personal": usual, "alone": 0.8 * usual}) == "alone"
+    assert selection.choose({"personal": [np.inf], "global": [9]}) == "global"
+
+
+@pytest.mark.parametrize("method", ["fedavg", "pooled"])
+def test_a_site_that_is_left_out_is_scored_by_a_study_of_the_others(method, table, tmp_path):
+    rows, data = pd.read_csv(table["path"]), table | {"test_share": 0}
+    rows[rows.clinic != "b"].to_csv(tmp_path / "others.csv", index=False)
+    rows[rows.clinic == "b"].to_csv(tmp_path / "b.csv", index=False)
+    others = config(method, "none", data=data | {"path": tmp_path / "others.csv"})
+    sealfed.run(others, out=tmp_path / "others")
+    risks = sealfed.predict(tmp_path / "others", tmp_path / "b.csv")["probability_yes"]
+    settings = config(method, "none", data=data, eval={"leave_one_site_out": True})
+    result = sealfed.run(settings, out=tmp_path / "run")
+    found, is_yes = (
+        result.summary["leave_one_site_out"]["b"],
+        rows.label[rows.clinic == "b"] == "yes",
+    )
+    assert found["brier"] == pytest.approx(np.mean((risks.to_numpy() - is_yes) ** 2), abs=1e-5)
+    assert same(result.tensors(), sealfed.run(config(method, "none", data=data)).tensors())
+    assert "At a site that took no part" in (tmp_path / "run/report.html").read_text("utf-8")
+
+
+def test_leaving_a_site_out_needs_a_simulation_a_global_model_and_three_sites():
+    evaluation = {"leave_one_site_out": True}
+    with pytest.raises(ConfigError, match="for simulation"):
+        kits.require_deployable(config(eval=evaluation), 3)
+    with pytest.raises(ConfigError, match="needs a global model"):
+        run(config("fedper", eval=evaluation))
+    with pytest.raises(ConfigError, match="needs three sites"):
+        run(config(eval=evaluation), sites=blobs("ab"))
+
+
+def test_a_deployment_validates_as_a_simulation_does_and_labels_its_scores(cluster, tmp_path):  # noqa: F811
+    write_tables(tmp_path)
+    settings = {"rounds": 2, "data": {"path": "data"}, "eval": {"folds": 2, "validation_share": 0.2}}
+    sealfed.provision(settings, SITES, free_address(), "kits")
+    cluster.serve()
+    cluster.join(*SITES)
+    simulated = sealfed.run(settings)
+    cluster.assert_all_end_well()
+    for name in SITES:
+        summary = json.loads(Path(f"out/{name}/summary.json").read_text())
+        assert summary["cross_validation"] == simulated.summary["cross_validation"]
+        assert summary["own"] == simulated.site_scores[name]
+        lines = dict(summary_text.of_run(summary))
+        for whose, found in (("all sites", summary), ("this site", summary["own"])):
+            assert f"accuracy {found['global']['accuracy']:.1%}" in lines[f"Global model, {whose}"]
+        assert "Alone, this site" in Path(f"{name}.log").read_text()

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from sealfed.output import statistics_text, summary_text
+from sealfed.output import scores, statistics_text, summary_text
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def progress(rounds: int, console: Console) -> Iterator[Callable[[Mapping[str, A
 
 def brief_scores(line: Mapping[str, Any]) -> str:
     kinds = [kind for kind in ("global", "personal") if line[kind]]
-    return ", ".join(f"{kind} {summary_text.score(line[kind], brief=True)}" for kind in kinds)
+    return ", ".join(f"{kind} {scores.line(line[kind], brief=True)}" for kind in kinds)
 
 
 def of_run(summary: Mapping[str, Any]) -> list[Table | str]:

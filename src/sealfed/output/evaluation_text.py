@@ -3,27 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sealfed.output import scores
 from sealfed.output.summary_text import Rows
 
-_SHARE, _AREA, _PLAIN = ".1%", ".3f", ".4g"
-_SCORES = {
-    "auc": ("AUC", _AREA),
-    "concordance": ("Concordance", _AREA),
-    "pr_auc": ("PR-AUC", _AREA),
-    "accuracy": ("Accuracy", _SHARE),
-    "majority_accuracy": ("Guessing the majority", _SHARE),
-    "balanced_accuracy": ("Balanced accuracy", _SHARE),
-    "sensitivity": ("Sensitivity", _SHARE),
-    "specificity": ("Specificity", _SHARE),
-    "matthews": ("Matthews", _AREA),
-    "brier": ("Brier score", _AREA),
-    "rmse": ("RMSE", _PLAIN),
-    "mean_rmse": ("Guessing the mean", _PLAIN),
-    "mae": ("MAE", _PLAIN),
-    "r2": ("R²", _AREA),
-    "loss": ("Loss", _PLAIN),
-}
-_NOT_SHOWN = ("majority_balanced_accuracy",)
+_GUESSES = {metric.guess for metric in scores.METRICS.values()}
+_GUESS_TITLES = {"accuracy": "Guessing the majority", "rmse": "Guessing the mean"}
 _MOST_SHOWN_CLASSES = 5
 
 
@@ -37,13 +21,15 @@ def lines(found: Mapping[str, Any]) -> Rows:
     labels = found["labels"] or []
     if len(labels) == 2:
         yield "Positive class", str(labels[1])
-    for name in dict.fromkeys([*_SCORES, *found]):
-        if isinstance(value := found.get(name), float) and name not in _NOT_SHOWN:
-            title, form = _SCORES.get(name, (name, _PLAIN))
-            ends = found.get(f"{name}_ci")
-            interval = f" (95% CI {ends[0]:{form}} to {ends[1]:{form}})" if ends else ""
-            yield title, f"{value:{form}}{interval}"
+    for name in dict.fromkeys([*scores.METRICS, *found]):
+        if isinstance(value := found.get(name), float) and name not in _GUESSES:
+            ends = f" (95% CI {ends})" if (ends := scores.interval(found, name)) else ""
+            yield scores.metric(name).title, scores.number(name, value) + ends
+        if (guess := _GUESS_TITLES.get(name)) and value is not None:
+            yield guess, scores.number(name, scores.guessing(found.get, name))
     if "confusion" in found and 0 < len(labels) <= _MOST_SHOWN_CLASSES:
         for label, counts in zip(labels, found["confusion"], strict=True):
             guesses = (f'{n:,} as "{guess}"' for guess, n in zip(labels, counts, strict=True))
             yield f'Rows of "{label}"', "predicted " + ", ".join(guesses)
+    if verdict := scores.verdict(found):
+        yield "Caution", f"On these rows the model is {verdict}."

@@ -2,49 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich.filesize import decimal
 
 from sealfed.base.wording import listed
 from sealfed.config.protections import described
-from sealfed.output import statistics_text
+from sealfed.output import scores, statistics_text, validation_text
 
 Rows = Iterator[tuple[str, str]]
-
-_SCORES = {
-    "accuracy": "accuracy {:.1%}",
-    "balanced_accuracy": "balanced {:.1%}",
-    "auc": "AUC {:.3f}",
-    "concordance": "concordance {:.3f}",
-    "rmse": "RMSE {:.4g}",
-    "mae": "MAE {:.4g}",
-    "r2": "R² {:.3f}",
-    "matthews": "Matthews {:.3f}",
-    "perplexity": "perplexity {:.4g}",
-    "rouge_l": "ROUGE-L {:.3f}",
-    "mmlu": "MMLU {:.1%}",
-    "loss": "loss {:.4g}",
-}
-
-
-TITLES = {
-    "accuracy": "Accuracy",
-    "perplexity": "Perplexity",
-    "rmse": "RMSE",
-    "loss": "Loss",
-    "rouge_l": "ROUGE-L",
-    "auc": "AUC",
-    "concordance": "Concordance",
-    "mmlu": "MMLU",
-    "epsilon": "ε",
-}
-
-
-def headline(has: Callable[[str], object]) -> str:
-    """The score by which models are compared."""
-    return next(filter(has, ("accuracy", "perplexity", "rmse")), "loss")
 
 
 def of_run(summary: Mapping[str, Any]) -> Rows:
@@ -57,7 +24,7 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
     if summary.get("warning"):
         yield "Warning", summary["warning"]
     if summary.get("data"):
-        yield from of_data(summary["data"])
+        yield from of_data(summary["data"], where=", this site" if summary.get("own") else "")
     if summary.get("fit"):
         yield from statistics_text.of_fit(summary["fit"])
     if summary.get("absences"):
@@ -67,10 +34,9 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
     if summary.get("changing_members"):
         yield "Changing members", summary["changing_members"]
     if summary.get("base"):
-        yield "Untuned model", score(summary["base"])
+        yield "Untuned model", scores.line(summary["base"])
     if summary["method"] and (summary["global"] or "tables" not in summary):
-        yield "Global model", score(summary["global"])
-        yield "Personal models", score(summary["personal"])
+        yield from validation_text.of_scores(summary)
         if summary.get("unscored"):
             yield "Not in the scores", ", ".join(summary["unscored"])
         if "tables" not in summary:
@@ -121,8 +87,9 @@ def readable(summary: Mapping[str, Any]) -> str:
     )
 
 
-def of_data(data: Mapping[str, Any], most_columns: int = 8) -> Rows:
-    yield "Examples", f"{data['train']:,} to train on, {data['test']:,} to test"
+def of_data(data: Mapping[str, Any], most_columns: int = 8, where: str = "") -> Rows:
+    validation = f"{data['validation']:,} to validate, " if data.get("validation") else ""
+    yield f"Examples{where}", f"{data['train']:,} to train on, {validation}{data['test']:,} to test"
     for reason, count in data["left_out"].items():
         yield "Rows left out", f"{count:,}: {reason}"
     if data["label"] and not data.get("is_exact"):
@@ -134,6 +101,8 @@ def of_data(data: Mapping[str, Any], most_columns: int = 8) -> Rows:
             alike["categories" if re.match(r"\d+ categories", how) else how].append(name)
         for how, names in alike.items():
             yield title, f"{listed(names, most_columns)}: {how}"
+    if caution := validation_text.giveaways(data):
+        yield "Caution", caution
     if "disclosed" in data:
         yield from of_disclosed(data["disclosed"])
 
@@ -146,18 +115,3 @@ def of_disclosed(disclosed: Mapping[str, list[str]]) -> Rows:
             yield title, f"{column!r}: {', '.join(map(repr, values))}"
     if not any(disclosed.values()):
         yield title, "no label or category"
-
-
-def score(scores: Mapping[str, Any] | None, brief: bool = False) -> str:
-    if scores is None:
-        return "no score"
-    own = scores.get("own_metrics", ())
-    shown = [f"{key} {scores[key]:.4g}" for key in own if scores[key] is not None]
-    shown += [
-        form.format(scores[key])
-        for key, form in _SCORES.items()
-        if scores.get(key) is not None and key not in own
-    ]
-    if scores.get("loss", 0) is None:
-        shown.append("loss not finite")
-    return shown[0] if brief else ", ".join(shown)

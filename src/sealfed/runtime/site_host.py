@@ -144,8 +144,9 @@ class SiteHost:
             raise
 
     def finish(
-        self, unscored: Sequence[str], attendance: Mapping[str, Any] | None = None
+        self, unscored: Sequence[str], attendance: Mapping[str, Any] | None = None, **more: Any
     ) -> Result:
+        """`more` is added to the summary."""
         result, study, known = self.result(), self.study, self._known
         scores = dict(known["scores"])
         # Public data needs no federation, so each model is scored on it once.
@@ -164,10 +165,14 @@ class SiteHost:
             "clear_values": known["clear"] if config.protection.chosen.encrypts else shared,
             "bytes_plaintext": 4 * shared * uploads,
             "data": study.account(self.draft.local_data.left_out),
+            "class_weights": bool(config.train.class_weights),
             "ranks": study.ranks or None,
             "figures": result.rounds[-1]["figures"] if result.rounds else {},
             "privacy": self.spending.summary(config.privacy.delta, self.draft.method.adds_noise),
+            **more,
         }
+        if len(known["own"]) == 1:  # A deployed site.
+            [result.summary["own"]] = known["own"].values()
         result.summary |= config.task.publish(
             study.schema, self.draft.local_data, self.run_log.folder
         )

@@ -12,7 +12,7 @@ from sealfed.base.arrays import Tensors
 from sealfed.base.timing import Timer
 from sealfed.data import scaling
 from sealfed.data.examples import Examples, SiteData
-from sealfed.learning import metrics
+from sealfed.learning import metrics, selection
 from sealfed.learning.dp import statistics_budget
 from sealfed.learning.dp.account import Spending
 from sealfed.learning.training import Sums
@@ -60,7 +60,10 @@ class SiteProgram:
             if study.config.task.scores_base:
                 base = self._evaluate({"base": state.shared | state.personal}, data.test, state)
                 self.own_scores, self.federation_scores = yield from self._final_scores(base)
-            return (yield from self._training().begin(state))
+            state = yield from self._training().begin(state)
+            # Sites may build the model with other weights. As common state, the majority's count.
+            first = start.shared if study.folds else {}
+            return replace(state, shared=selection.with_first(state.shared, first))
         return (yield from (self._train if stage == "train" else self._close)(number, state))
 
     @property
@@ -104,11 +107,12 @@ class SiteProgram:
 
     def _close(self, number: int, state: State) -> Play:
         training = self._training()
+        start = State(selection.first(state.shared), self._study.start.personal, state.scaling)
         state = yield from training.finish(number, state)
         self.figures = training.figures
         own, federation = yield from self._final_scores(self._evaluate_final(training, state))
         if folds := self._study.folds:
-            sums = yield from self._cross_validate(folds, state)
+            sums = yield from self._cross_validate(folds, start)
             own_folds, all_folds = yield from self._final_scores(sums)
             # With no test rows anywhere, these are the only scores that there are.
             if not (federation["global"] or federation["personal"]):
@@ -123,19 +127,19 @@ class SiteProgram:
         return state
 
     def _cross_validate(
-        self, folds: Sequence[Mapping[str, SiteData]], final: State
+        self, folds: Sequence[Mapping[str, SiteData]], start: State
     ) -> Generator[Request, Any, SumsByModel]:
         """Train from the start for each fold, and add up this site's sums over the held-out rows.
 
         All folds are part of the closing round, so they have one set of members. Only the sums
         over all folds are shared, and none of a single fold.
         """
-        start, rounds, found = self._study.start, self._study.config.rounds, []
+        rounds, found = self._study.config.rounds, []
         for index, fold in enumerate(folds, 1):
             if self.name == min(self._study.sites):
                 log.info("Cross-validation: fold %d of %d.", index, len(folds))
             training = self._training(fold)
-            state = yield from training.begin(replace(start, scaling=final.scaling))
+            state = yield from training.begin(start)
             for number in range(1, rounds + 1):
                 state = yield from training.round(number, state)
                 if validation := training.validation_summands(state):

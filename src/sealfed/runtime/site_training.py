@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+import torch
+
 from sealfed import methods
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError, UpdateError
 from sealfed.base.timing import Timer
 from sealfed.config.method_settings import MethodSettings
 from sealfed.data import scaling
-from sealfed.data.examples import SiteData
+from sealfed.data.examples import Examples, SiteData
 from sealfed.learning import selection
 from sealfed.learning.dp.account import Account, Spending
 from sealfed.learning.selection import Candidate
@@ -24,6 +26,8 @@ from sealfed.protocol.state import State, Yardstick
 from sealfed.runtime.study import Study
 
 Models = dict[str, Tensors | None]
+
+_BATCHES = 30  # Into which the validation rows are divided, to compare models on each.
 
 
 @dataclass
@@ -53,9 +57,10 @@ class SiteTraining:
         after = yield from self._run(self.method.round, number, _current(state))
         personal = self._validated(self._models(after)["personal"], after, number)
         personal = selection.better(selection.best(state.personal), personal)
+        shared = selection.with_first(after.shared, selection.first(state.shared))
         return replace(
             after,
-            shared=selection.stored(after.shared, selection.best(state.shared)),
+            shared=selection.stored(shared, selection.best(state.shared)),
             personal=selection.stored(after.personal, personal),
             rounds_trained=state.rounds_trained + 1,
         )
@@ -73,10 +78,9 @@ class SiteTraining:
         loss, rows, diverged = totals if len(totals) else (0, 0, 0)
         if diverged or not rows:
             return state
-        shared = selection.current(state.shared)
-        found = Candidate(shared, float(loss / rows), round(rows), number)
+        found = Candidate(selection.current(state.shared), float(loss / rows), round(rows), number)
         best = selection.better(selection.best(state.shared), found)
-        return replace(state, shared=selection.stored(shared, best))
+        return replace(state, shared=selection.stored(state.shared, best))
 
     def finish(self, number: int, state: State) -> Generator[Request, Any, State]:
         """Go back to the best round, run the method's last step, and choose this site's model."""
@@ -87,16 +91,18 @@ class SiteTraining:
         if self.method.finish:
             state = yield from self._run(self.method.finish, number, state)
         self.alone = (yield from self._train_alone(state)) if trains_alone(self.study) else None
-        if self.data.validation is None:
+        if (validation := self.data.validation) is None:
             return state
         kinds = self._models(state) | {"alone": self.alone}
-        found = {kind: self._validated(model, state, number) for kind, model in kinds.items()}
-        found["personal"] = selection.better(personal, found["personal"]) or found["personal"]
-        candidates = {
-            kind: each for kind in ("personal", "global", "alone") if (each := found[kind])
-        }
-        self.kept = selection.choose(candidates)
-        return replace(state, personal=candidates[self.kept].tensors)
+        if found := selection.better(personal, self._validated(kinds["personal"], state, number)):
+            kinds["personal"] = found.tensors
+        held = {kind: model for kind in ("personal", "global", "alone") if (model := kinds[kind])}
+        rows = torch.arange(len(validation))
+        batches = [validation.subset(part) for part in filter(len, rows.tensor_split(_BATCHES))]
+        self.kept = selection.choose(
+            {kind: [self._loss(held[kind], batch, state) for batch in batches] for kind in held}
+        )
+        return replace(state, personal=held[self.kept])
 
     def _train_alone(self, state: State) -> Generator[Request, Any, Tensors | None]:
         """What the method `local` would give this site. It asks for no sum."""
@@ -116,10 +122,13 @@ class SiteTraining:
     def _validated(self, model: Tensors | None, state: State, number: int) -> Candidate | None:
         if model is None or self.data.validation is None:
             return None
-        rows = scaling.applied(state.scaling, self.data.validation)
-        sums = self.timer("evaluate", self.study.trainer.score, model, rows, len(rows), False)
-        loss = math.inf if sums["diverged"] else sums["loss"] / max(1, sums["count"])
-        return Candidate(model, loss, sums["count"], number)
+        rows = self.data.validation
+        return Candidate(model, self._loss(model, rows, state), len(rows), number)
+
+    def _loss(self, model: Tensors, examples: Examples, state: State) -> float:
+        scaled = scaling.applied(state.scaling, examples)
+        sums = self.timer("evaluate", self.study.trainer.score, model, scaled, len(scaled), False)
+        return math.inf if sums["diverged"] else float(sums["loss"] / max(1, sums["count"]))
 
     def _models(self, state: State) -> Models:
         return models(state, self.study.trainer.weights)

@@ -19,7 +19,7 @@ from sealfed.config.settings import Config
 from sealfed.data import examples, holdout, scaling
 from sealfed.data.examples import Examples, SiteData
 from sealfed.data.schema import Schema
-from sealfed.learning import layers, models
+from sealfed.learning import giveaways, layers, models
 from sealfed.learning.own_metrics import Metrics
 from sealfed.learning.supervised import Loss
 from sealfed.learning.task import LocalData, Setup, SiteIdentity, TaskInputs, seed_model
@@ -68,6 +68,7 @@ class Study(Setup):
         schema = self.schema
         used = {feature.name: str(feature) for feature in schema.columns}
         whole = f"image of {'×'.join(map(str, schema.shape))}" if schema.kind == "image" else "text"
+        parts = [site.train for site in self.sites.values()]
         return {
             "label": schema.label,
             "classes": None if schema.target else schema.classes,
@@ -78,6 +79,7 @@ class Study(Setup):
             "validation": sum(len(site.validation or ()) for site in self.sites.values()),
             "left_out": dict(+left_out),
             "is_exact": self.config.task.is_exact,
+            "giveaways": giveaways.find(parts, schema) if self.config.task.has_model else {},
         }
 
 

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from sealfed.output import summary_text
+from sealfed.output import scores
 
 BLUE, ORANGE, GREEN, RED, GREY = "#2563a8", "#d9822b", "#2a9078", "#c2453e", "#8a93a0"
 COLOURS = [
@@ -90,7 +90,7 @@ def scale(axis: Any, figure: str, logarithmic: bool = False) -> None:
                 ticker.LogLocator(subs=tuple(few)) if high > 2 * low else ticker.AutoLocator()
             )
         axis.set_minor_locator(ticker.NullLocator())
-    if figure == "accuracy":
+    if scores.metric(figure).form.endswith("%"):
         axis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%")
     elif figure == "bytes":
         axis.set_major_formatter(ticker.EngFormatter("B"))
@@ -102,7 +102,7 @@ def scale(axis: Any, figure: str, logarithmic: bool = False) -> None:
 
 def title(figure: str) -> str:
     others = {"bytes": "Bytes, both ways", "seconds.total": "Seconds", "l1_error": "L1 error"}
-    return (summary_text.TITLES | others)[figure]
+    return (others | {"epsilon": "ε"}).get(figure) or scores.metric(figure).title
 
 
 def label(text: str, most: int = 60) -> str:

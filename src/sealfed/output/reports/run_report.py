@@ -9,15 +9,14 @@ import numpy as np
 from markupsafe import Markup
 from rich.filesize import decimal
 
-from sealfed.output import summary_text
-from sealfed.output.reports import charts, page, statistics_report
-from sealfed.output.reports.charts import BLUE, GREEN, GREY, ORANGE, RED
+from sealfed.output import scores, summary_text
+from sealfed.output.reports import charts, page, statistics_report, validation
+from sealfed.output.reports.charts import GREEN, GREY, ORANGE, RED
 from sealfed.output.run_folder import CARD, REPORT, read_json, read_rounds
 
 Record = Mapping[str, Any]
 
-_MODELS = {"global": BLUE, "personal": ORANGE}
-_MOST_NAMED = 30
+_MODELS = {kind: validation.COLOURS[kind] for kind in ("global", "personal")}
 
 
 def write(folder: Path) -> Path:
@@ -25,19 +24,15 @@ def write(folder: Path) -> Path:
     cards = map(read_json, sorted(folder.glob(f"sites/*/{CARD}")))
     sites = {card["site"]: card["scores"] for card in cards if card.get("scores")}
     final = summary["personal"] or summary["global"] or {}
-    metric = summary_text.headline(lambda name: final.get(name) is not None)
+    metric = scores.headline(final.get)
     return page.write(
         folder / REPORT,
         "run.html",
         title=f"{summary['method'] or 'The server'} under {summary['protection']}",
         tiles=_tiles(summary, metric),
-        facts=list(summary_text.of_run(summary)),
-        curves=_curves(rounds, metric),
-        site_chart=_sites(sites, metric),
-        site_table=[
-            {"Site": name} | {f"{k.title()} model": summary_text.score(own.get(k)) for k in _MODELS}
-            for name, own in sites.items()
-        ],
+        facts=[row for row in summary_text.of_run(summary) if row[0] != "Caution"],
+        curves=_curves(rounds, scores.by_round(metric), final),
+        validation=validation.content(summary, sites, metric),
         costs=_costs(summary),
         statistics=statistics_report.sections(summary),
         readable=summary_text.readable(summary),
@@ -56,12 +51,7 @@ def write(folder: Path) -> Path:
 
 
 def _tiles(summary: Record, metric: str) -> list[tuple[str, str]]:
-    form = ".1%" if metric == "accuracy" else ".4g"
-    tiles = [
-        (f"{value:{form}}", f"{summary_text.TITLES[metric]}, {kind}")
-        for kind in _MODELS
-        if (value := (summary[kind] or {}).get(metric)) is not None
-    ]
+    tiles = validation.tiles(summary, metric)
     if plaintext := summary.get("bytes_plaintext"):
         tiles.append((f"{summary['bytes_up'] / plaintext:.2f}×", "Plaintext's bytes, up"))
     if summary_text.is_encrypted(summary):
@@ -86,7 +76,7 @@ def _attendance(rounds: Sequence[Record]) -> list[dict[str, str]]:
     ]
 
 
-def _curves(rounds: Sequence[Record], metric: str) -> Markup | None:
+def _curves(rounds: Sequence[Record], metric: str, final: Record) -> Markup | None:
     kinds = [kind for kind in _MODELS if any(line.get(kind) for line in rounds)]
     if not kinds:
         return None
@@ -94,40 +84,14 @@ def _curves(rounds: Sequence[Record], metric: str) -> Markup | None:
     with charts.chart(len(names)) as made:
         for panel, name in zip(made.panels, names, strict=True):
             for kind in kinds:
-                scores = np.array([(line.get(kind) or {}).get(name) for line in rounds], float)
+                values = np.array([(line.get(kind) or {}).get(name) for line in rounds], float)
                 style = {"color": _MODELS[kind], "marker": "o" if len(rounds) <= 30 else None}
-                panel.plot([line["round"] for line in rounds], scores, label=kind, **style)
+                panel.plot([line["round"] for line in rounds], values, label=kind, **style)
+            if (guess := scores.guessing(final.get, name)) is not None:
+                panel.axhline(guess, color=GREY, linestyle=":", label=scores.guess_name(name))
             panel.set(title=f"{charts.title(name)} on the test rows", xlabel="Round")
             charts.scale(panel.xaxis, "round")
             charts.scale(panel.yaxis, name)
-        made.legend()
-    return made.svg
-
-
-def _sites(sites: Mapping[str, Record], metric: str) -> Markup | None:
-    table = [[(own.get(kind) or {}).get(metric) for kind in _MODELS] for own in sites.values()]
-    scores = np.array(table, float)
-    if np.isnan(scores).all():
-        return None
-    order = np.argsort(np.where(np.isnan(scores[:, 0]), scores[:, 1], scores[:, 0]))
-    scores, places = scores[order], np.arange(len(sites))
-    with charts.chart(height=3.2) as made:
-        [panel] = made.panels
-        panel.vlines(places, scores[:, 0], scores[:, 1], color=GREY, linewidth=1)
-        size = 7.0 if len(sites) <= _MOST_NAMED else 3
-        for column, (kind, colour) in zip(scores.T, _MODELS.items(), strict=True):
-            if not np.isnan(column).all():
-                marker = "o" if kind == "global" else "D"
-                panel.plot(places, column, marker, color=colour, label=kind, markersize=size)
-                size *= 0.7
-        panel.set(title=charts.title(metric), xlim=(-0.7, len(sites) - 0.3))
-        if len(sites) <= _MOST_NAMED:
-            names = [charts.label(list(sites)[index], 18) for index in order]
-            slant = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 90 else {}
-            panel.set_xticks(places, names, **slant)
-        else:
-            panel.set(xlabel="Sites, in the order of their scores")
-        charts.scale(panel.yaxis, metric)
         made.legend()
     return made.svg
 

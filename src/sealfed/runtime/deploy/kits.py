@@ -161,6 +161,11 @@ def require_deployable(config: Config, sites: int) -> None:
             f"With fraction below 1, a round's members change. {MEMBERS_CHANGE} If all sites "
             'accept this, set deploy.absence = "continue".'
         )
+    if config.eval.leave_one_site_out:
+        raise ConfigError(
+            "eval.leave_one_site_out makes sums that differ by exactly one site, which would give "
+            "away that site's updates, so it is for simulation. Use eval.folds."
+        )
     if sites < config.min_sites:
         raise ConfigError(f"There are {sites} site(s), and min_sites is {config.min_sites}.")
 

@@ -26,6 +26,7 @@ from sealfed.protocol.coordinator import Coordinator
 from sealfed.protocol.identity import Identity, Roster
 from sealfed.protocol.membership import Membership
 from sealfed.protocol.outcome import MostAbstained, RoundOutcome
+from sealfed.runtime import leave_one_out
 from sealfed.runtime.local_site import LocalSite
 from sealfed.runtime.result import Result
 from sealfed.runtime.resume import require_same_arguments, require_same_terms
@@ -145,6 +146,11 @@ class Simulation:
         run_log.started = started
         run_log.expect(len(self.sites))
         rounds = self.study.config.rounds
+        more = {}
+        if self.study.config.eval.leave_one_site_out:
+            more["leave_one_site_out"] = leave_one_out.scores(
+                host.draft, self.study, lambda draft: Simulation(draft).run(started)
+            )
         host.begin()
         with host.saving_on_error(), self._reasons():
             if self._opening:
@@ -160,7 +166,7 @@ class Simulation:
                     raise
                 self._resume(earlier)
                 closing = self._play(rounds, on_round)
-        return host.finish(closing.absent)
+        return host.finish(closing.absent, None, **more)
 
     def _play(self, rounds: int, on_round: OnRound | None) -> RoundOutcome:
         """The rounds that are left, and then the closing one."""

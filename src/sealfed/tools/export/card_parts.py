@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from sealfed import __version__
-from sealfed.output import summary_text
+from sealfed.output import scores, validation_text
 from sealfed.output.run_folder import read_json
 from sealfed.tools.saved_model import OpenModel
 
@@ -38,11 +38,12 @@ def training(opened: OpenModel) -> Iterator[str]:
         f"- Method {code(summary['method'])} at {summary['sites']} sites for {summary['rounds']} "
         f"rounds, with protection {code(summary['protection'])}."
     )
+    source = validation_text.source(summary)
     if card.get("site"):
-        scores = (card.get("scores") or {}).get("personal")
-        yield f"- On this site's test rows: {summary_text.score(scores)}."
+        own = (card.get("scores") or {}).get("personal")
+        yield f"- At this site, from {source}: {scores.line(own)}."
     else:
-        yield f"- On the sites' test rows: {summary_text.score(summary['global'])}."
+        yield f"- Over all sites, from {source}: {scores.line(summary['global'])}."
     if spent := summary.get("privacy"):
         yield f"- ε = {spent['epsilon']:,.2f} at δ = {spent['delta']:g}, for {spent['covers']}."
     else:

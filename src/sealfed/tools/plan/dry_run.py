@@ -77,8 +77,18 @@ class DryRun(Simulation):
                 self._server.play("train", number, self.cast)
                 own = sum(timer.seconds[phase] - before[phase] for phase in ("factor", "calibrate"))
                 self.seconds_of_method[self._stage] = own / len(self.cast)
-            self._stage = "close"
+            self._stage, self.values = "close", self._values()
             self._server.play("close", study.config.rounds + 1, self.cast)
+        if not study.folds:  # Their rounds are all part of the closing one.
+            self.values = self._values()
+
+    def _values(self) -> dict[str, int]:
+        """The most that a site has shared in a round so far, and the most in clear."""
+        played = [self.sites[name] for name in self.cast]
+        return {
+            "shared_values": max(site.shared_values for site in played),
+            "clear_values": max(site.clear_values for site in played),
+        }
 
     def stage_of(self, number: int) -> str:
         """The name of the played round that stands for this one."""

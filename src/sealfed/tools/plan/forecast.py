@@ -22,7 +22,7 @@ from sealfed.protection.pricing import Cost, Job, Traffic
 from sealfed.protocol import coordinator
 from sealfed.protocol.relay import BUNDLE_SIZE
 from sealfed.runtime.site_host import deterministic
-from sealfed.runtime.site_training import models
+from sealfed.runtime.site_training import models, trains_alone
 from sealfed.tools.plan.dry_run import DryRun
 from sealfed.tools.plan.estimator import Estimator
 from sealfed.tools.plan.link import Link
@@ -96,7 +96,6 @@ class _Forecast:
             }
             protections.append(row)
         [configured] = (each for each in protections if each["configured"])
-        played = [dry_run.sites[name] for name in dry_run.cast]
         return {
             "method": config.method.name,
             "model": study.config.model.name,
@@ -106,8 +105,7 @@ class _Forecast:
             "warning": SUM_OF_TWO if len(self._samples[0]) == 2 else None,
             "data": study.account(self._draft.local_data.left_out),
             "disclosed": self._draft.local_data.disclosed(),
-            "shared_values": max(site.shared_values for site in played),
-            "clear_values": max(site.clear_values for site in played),
+            **dry_run.values,
             **{key: configured[key] for key in ("bytes_up", "bytes_down")},
             "workers": workers,
             **asdict(link),
@@ -199,7 +197,13 @@ class _Forecast:
                 seconds += (
                     self._trainer.steps(len(site.train), method.last_epochs(config.method)) * step
                 )
-        return seconds
+            if trains_alone(study):
+                seconds += config.rounds * self._trainer.steps(len(site.train)) * step
+        # All folds together train on each row one time fewer than there are folds.
+        trainings = config.eval.folds or 1
+        return seconds * (
+            trainings + (len(study.sites) - 1 if config.eval.leave_one_site_out else 0)
+        )
 
 
 def _for_dry_run(config: Config) -> Config:

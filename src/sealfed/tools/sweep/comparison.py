@@ -11,7 +11,8 @@ from typing import Any, Self
 from rich.filesize import decimal
 
 from sealfed.config.protections import PLAINTEXT
-from sealfed.output import summary_text
+from sealfed.output import scores
+from sealfed.output.reports import charts
 from sealfed.output.run_folder import read_json
 
 RECORD = "sweep.json"
@@ -70,9 +71,14 @@ class Comparison:
 
     @property
     def metric(self) -> str:
-        return summary_text.headline(
-            lambda name: any(setting.each(name) for setting in self.settings)
-        )
+        def overall(name: str) -> float | None:
+            values = [value for setting in self.settings for value in setting.each(name)]
+            return fmean(values) if values else None
+
+        # Runs that an earlier release left in the folder have only the scores of that time.
+        name = scores.headline(overall)
+        is_in_all = all(len(s.each(name)) == len(s.each("accuracy")) for s in self.settings)
+        return name if is_in_all else scores.by_round(name)
 
     def name(self, setting: Setting, without: Iterable[str] = ()) -> str:
         return setting_name({k: setting.values[k] for k in self.keys if k not in set(without)})
@@ -82,11 +88,11 @@ class Comparison:
         return next(twins, None)
 
     def keeps_score(self, setting: Setting, reference: Setting) -> bool:
-        """Accuracy may fall by the tolerance, and any other score rise by that share."""
+        """A score that runs up to 1 may fall by the tolerance, and an error rise by that share."""
         ours, theirs = setting.mean(self.metric), reference.mean(self.metric)
         if len(setting.each(self.metric)) < len(setting.rows):
             return False
-        if self.metric == "accuracy":
+        if scores.metric(self.metric).rises:
             return ours >= theirs - self.tolerance
         return ours <= theirs + self.tolerance * abs(theirs)
 
@@ -104,7 +110,7 @@ class Comparison:
             if len(rivals) > 1 and (twin := self.plaintext(rivals[0]))
         ]
         if not contests and scored and encrypted:
-            best = max if self.metric == "accuracy" else min
+            best = max if scores.metric(self.metric).rises else min
             contests = [(best(scored, key=lambda setting: setting.mean(self.metric)), encrypted)]
         return [
             (
@@ -119,15 +125,19 @@ class Comparison:
         ]
 
     def table(self, brief: bool = False) -> list[dict[str, str]]:
-        scores = [self.metric, *(() if brief else ("rouge_l", "auc", "mmlu", "epsilon"))]
-        scores = [name for name in scores if any(s.each(name) for s in self.settings)]
+        others = () if brief else ("accuracy", "rouge_l", "auc", "mmlu", "epsilon")
+        names = [
+            name for name in (self.metric, *others) if any(s.each(name) for s in self.settings)
+        ]
         rows = []
         for setting in (each for job in grouped(self.settings, lambda s: s.job) for each in job):
             row = {"Setting": self.name(setting)}
             if any(each.rows[0]["case"] for each in self.settings):
                 row["Case"] = setting.rows[0]["case"]
             row["Runs"] = f"{len(setting.done)}/{len(setting.rows)}"
-            row |= {summary_text.TITLES[name]: self.shown(setting, name) for name in scores}
+            row |= {charts.title(name): self.shown(setting, name) for name in names}
+            if any(self.guessing(each) for each in self.settings):
+                row["Guessing"] = self.guessing(setting)
             row |= {
                 "Bytes": self.shown(setting, "bytes"),
                 "Time": self.shown(setting, "seconds.total"),
@@ -137,6 +147,14 @@ class Comparison:
                 row["Values in clear"] = self.shown(setting, "clear_values")
             rows.append(row)
         return rows
+
+    def guessing(self, setting: Setting) -> str:
+        """What a constant answer gets on the leading score, and whether the setting beats that."""
+        guess, ours = scores.guessing(setting.mean, self.metric), setting.mean(self.metric)
+        if guess is None or math.isnan(guess + ours):
+            return ""
+        verdict = "" if scores.beats(self.metric, ours, guess) else ": the model is no better"
+        return scores.number(self.metric, guess) + verdict
 
     def shown(self, setting: Setting, figure: str) -> str:
         mean, spread = setting.mean(figure), setting.spread(figure)
@@ -148,7 +166,7 @@ class Comparison:
             return (decimal(round(mean)) if figure == "bytes" else f"{mean:.1f} s") + times
         if figure in ("l1_error", "clear_values"):
             return f"{mean:.1e}" if figure == "l1_error" else f"{mean:,.0f}"
-        form = ".1%" if figure in ("accuracy", "mmlu") else ".4g"
+        form = scores.metric(figure).form
         spread_form = ".1%" if form == ".1%" else ".2g"
         if len(setting.each(figure)) == 1:
             return f"{mean:{form}}"

@@ -10,6 +10,7 @@ import numpy as np
 from markupsafe import Markup
 
 from sealfed.config.protections import PLAINTEXT, PROTECTIONS
+from sealfed.output import scores
 from sealfed.output.reports import charts, page
 from sealfed.output.reports.charts import COLOURS, GREEN, GREY
 from sealfed.output.run_folder import REPORT, read_rounds
@@ -31,7 +32,7 @@ def write(folder: Path) -> Path:
         title=sweep.title,
         counts=(len(sweep.settings), len(rows), sum(len(s.done) for s in sweep.settings)),
         metric=charts.title(sweep.metric),
-        margin=f"{100 * sweep.tolerance:g}" + (" point(s)" if sweep.metric == "accuracy" else "%"),
+        margin=_margin(sweep),
         cheapest=[_verdict(sweep, *pair) for pair in sweep.cheapest()],
         overview=_overview(sweep),
         trade_offs=[chart for key in _axes(sweep) for chart in _against(sweep, key)],
@@ -43,6 +44,13 @@ def write(folder: Path) -> Path:
             if row["status"] == "failed"
         ],
     )
+
+
+def _margin(sweep: Comparison) -> str:
+    metric = scores.metric(sweep.metric)
+    if metric.form.endswith("%"):
+        return f"{100 * sweep.tolerance:g} point(s)"
+    return f"{sweep.tolerance:g}" if metric.rises else f"{100 * sweep.tolerance:g}%"
 
 
 def _verdict(sweep: Comparison, reference: Setting, best: Setting | None) -> dict[str, str]:
@@ -166,10 +174,9 @@ def _curves(sweep: Comparison, folder: Path) -> Iterator[Captioned]:
     first = next((key for key in reversed(sweep.axes) if key in sweep.keys), None)
     few = len(sweep.settings) <= _MOST_LINES
     groups = grouped(sweep.settings, lambda s: s.job if by_job else few or s.values.get(first))
+    metric = scores.by_round(sweep.metric)
     for group in groups[:_MOST_CHARTS]:
-        curves = [
-            (setting, _curve(setting, folder, sweep.metric)) for setting in group[:_MOST_LINES]
-        ]
+        curves = [(setting, _curve(setting, folder, metric)) for setting in group[:_MOST_LINES]]
         if not (
             curves := [(setting, curve) for setting, curve in curves if np.isfinite(curve).any()]
         ):
@@ -193,9 +200,9 @@ def _curves(sweep: Comparison, folder: Path) -> Iterator[Captioned]:
                     label=name,
                     **style,
                 )
-            panel.set(title=charts.title(sweep.metric), xlabel="Round")
+            panel.set(title=charts.title(metric), xlabel="Round")
             charts.scale(panel.xaxis, "round")
-            charts.scale(panel.yaxis, sweep.metric)
+            charts.scale(panel.yaxis, metric)
             made.legend(3)
         yield (
             setting_name({key: group[0].values[key] for key in common}) if common else "",
@@ -212,4 +219,4 @@ def _curve(setting: Setting, folder: Path, metric: str) -> Any:
         if (run / "rounds.jsonl").exists()
     ]
     rounds = min(map(len, seeds), default=0)
-    return np.array([scores[:rounds] for scores in seeds] or [[]], float).mean(0)
+    return np.array([values[:rounds] for values in seeds] or [[]], float).mean(0)

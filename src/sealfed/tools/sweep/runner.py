@@ -35,6 +35,8 @@ _NOT_FIGURES = (
     "privacy",
     "selective",
     "from_python",
+    "curves",
+    "class_weights",
 )
 
 
