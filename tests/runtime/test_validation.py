@@ -117,6 +117,8 @@ def test_a_site_that_the_federation_harms_keeps_its_own_model():
     scores, (inputs, labels) = result.site_scores["a"], sites["a"][1]
     assert scores["kept"] == "alone"
     assert scores["global"]["accuracy"] < 0.5 < 0.8 < scores["personal"]["accuracy"]
+    assert [result.site_scores[name]["kept"] for name in "bc"].count("global")
+    assert result.summary["personal"] is None  # Less the global totals, it would be one site's.
     right = result.model("a")(inputs).argmax(1) == labels
     assert float(right.float().mean()) == pytest.approx(scores["personal"]["accuracy"])
 
@@ -184,7 +186,11 @@ def test_leaving_a_site_out_needs_a_simulation_a_global_model_and_three_sites():
 
 def test_a_deployment_validates_as_a_simulation_does_and_labels_its_scores(cluster, tmp_path):  # noqa: F811
     write_tables(tmp_path)
-    settings = {"rounds": 2, "data": {"path": "data"}, "eval": {"folds": 2, "validation_share": 0.2}}
+    settings = {
+        "rounds": 2,
+        "data": {"path": "data"},
+        "eval": {"folds": 2, "validation_share": 0.2},
+    }
     sealfed.provision(settings, SITES, free_address(), "kits")
     cluster.serve()
     cluster.join(*SITES)

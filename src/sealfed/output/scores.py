@@ -33,6 +33,7 @@ METRICS = {
     "mmlu": Metric("MMLU", _SHARE, True),
     "loss": Metric("Loss"),
 }
+_Z = 1.96
 _LEADING = ("concordance", "accuracy", "perplexity", "rmse")
 _ONLY_IN_TABLES = ("pr_auc", "matthews", "brier")
 _GUESSES = {"rmse": "always guessing the mean", "auc": "chance", "concordance": "chance"}
@@ -132,8 +133,14 @@ def verdict(scores: Scores | None) -> str | None:
 
 def _shortfall(scores: Scores, name: str) -> str | None:
     value, guess = scores.get(name), guessing(scores.get, name)
-    ends = scores.get(f"{name}_ci") or ()
-    if value is None or guess is None or all(beats(name, end, guess) for end in (value, *ends)):
+    if value is None or guess is None:
+        return None
+    if name == "rmse":
+        # Both errors are of the same rows, so their difference is surer than either of them.
+        is_clear = scores["rows"] * (guess**2 - value**2) > (2 * _Z * value) ** 2
+    else:
+        is_clear = all(beats(name, end, guess) for end in scores.get(f"{name}_ci") or [value])
+    if is_clear:
         return None
     how = "not clearly better" if beats(name, value, guess) else "no better"
     figures = f"{in_a_sentence(name)} {with_interval(scores, name)} against {number(name, guess)}"

@@ -74,7 +74,7 @@ def giveaways(data: Record) -> str | None:
         return None
     [(name, best), *_] = found.items()
     [figure] = (f"{scores.in_a_sentence(key)} {value:.2f}" for key, value in best.items())
-    others = f" So do {listed(list(found)[1:], 4)}." if len(found) > 1 else ""
+    others = f" The same goes for {listed(list(found)[1:], 4)}." if len(found) > 1 else ""
     return (
         f'"{name}" alone nearly gives away the label ({figure}).{others} An input that is known '
         "only after the outcome, such as follow-up time, makes the scores too good. Name any "
@@ -94,7 +94,12 @@ def gains(sites: Mapping[str, Record], name: str) -> str | None:
     if len(sites) == 1:
         how = "better than" if better else "worse than" if worse else "as good as"
         return f"{start} this site ends with is {how} the one that it trains alone."
+    rest = (
+        f" The other {len(sites) - len(values)} lack that score."
+        if len(values) < len(sites)
+        else ""
+    )
     return (
         f"{start} a site ends with is better than the one that it trains alone at {better} of "
-        f"{len(values)} sites, and worse at {worse}."
+        f"{len(values)} sites, and worse at {worse}.{rest}"
     )

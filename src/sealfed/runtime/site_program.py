@@ -181,7 +181,10 @@ class SiteProgram:
         self, own: SumsByModel
     ) -> Generator[SumRequest, Any, tuple[dict[str, Any], dict[str, Any]]]:
         """This site's scores and the federation's. How it does alone is never shared."""
-        pooled = yield from _summed({kind: sums for kind, sums in own.items() if kind != "alone"})
+        kinds = [kind for kind in own if kind != "alone"]
+        is_withheld = yield from self._few_keep_their_own(own)
+        shared = [kind for kind in kinds if not (is_withheld and kind == "personal")]
+        pooled = yield from _summed({kind: own[kind] for kind in shared})
         assert pooled is not None
         if "global" in own and (poor := outliers.poor_score(own["global"], pooled["global"])):
             log.warning(
@@ -189,11 +192,22 @@ class SiteProgram:
                 "coded otherwise than the others'.",
                 *(self.name, poor),
             )
-        federation = self._reports(pooled)
+        federation = dict.fromkeys(kinds) | self._reports(pooled)
         curves = {kind: metrics.class_curves(sums) for kind, sums in pooled.items()}
         if curves := {kind: found for kind, found in curves.items() if found}:
             federation["curves"] = curves | {"labels": self._study.schema.labels}
         return self._reports(own), federation
+
+    def _few_keep_their_own(self, own: SumsByModel) -> Generator[SumRequest, Any, bool]:
+        """Whether the personal totals, less the global ones, would be a sum of too few sites.
+
+        A site that keeps the global model adds the same to both, so it drops out of the difference.
+        """
+        config = self._study.config
+        if not config.eval.validation_share or "personal" not in own:
+            return False
+        [sites], _ = yield SumRequest([float(own["personal"]["loss"] != own["global"]["loss"])])
+        return bool(0 < round(sites) < config.min_sites)
 
     def _reports(self, found: SumsByModel) -> dict[str, Any]:
         return {kind: self._study.trainer.report(sums) for kind, sums in found.items()}

@@ -34,6 +34,7 @@ def tiles(summary: Record, name: str) -> list[tuple[str, str]]:
 def content(summary: Record, sites: Mapping[str, Record], name: str) -> dict[str, Any]:
     """What validation.html and sites.html show. `name` is the leading score."""
     curves, folds = summary.get("curves") or {}, summary.get("cross_validation")
+    final = summary["global"] or summary["personal"] or {}
     kinds = [kind for kind in FEDERATED if kind in curves]
     classes = range(len(curves[kinds[0]]["confusion"]) if kinds else 0)
     labels = [str(label) for label in curves.get("labels") or classes]
@@ -46,6 +47,7 @@ def content(summary: Record, sites: Mapping[str, Record], name: str) -> dict[str
         "cautions": [*validation_text.cautions(summary), *filter(None, [giveaways])],
         "source": validation_text.source(summary),
         "table": _score_table(summary),
+        "has_intervals": "rows" in final,
         "chart": _curves({kind: curves[kind] for kind in kinds}, labels),
         "labels": labels,
         "folds": folds and folds["folds"],
@@ -60,16 +62,7 @@ def content(summary: Record, sites: Mapping[str, Record], name: str) -> dict[str
             if own.get("kept")
         ],
         "left_out_chart": _site_chart(left_out, names),
-        "left_out_table": [
-            {"Site": site, "Rows": _rows(own["global"])}
-            | {
-                scores.metric(each).title: scores.with_interval(own["global"], each)
-                for each in scores.METRICS
-                if each in (*names, "brier")
-                and (summary["global"] or {each: 0}).get(each) is not None
-            }
-            for site, own in left_out.items()
-        ],
+        "left_out_table": _left_out_table(summary.get("leave_one_site_out") or {}, names),
     }
 
 
@@ -89,6 +82,19 @@ def _score_table(models: Record) -> list[dict[str, str]]:
     return [*rows, {"Score": "Rows"} | counts | {"Guessing": ""}] if "rows" in first else rows
 
 
+def _left_out_table(
+    sites: Mapping[str, Record | None], names: Sequence[str]
+) -> list[dict[str, str]]:
+    shown = [
+        name for name in (*names, "brier") if any(name in (own or ()) for own in sites.values())
+    ]
+    return [
+        {"Site": site, "Rows": _rows(own) if own else "no model could be trained"}
+        | {scores.metric(name).title: scores.with_interval(own, name) for name in shown}
+        for site, own in sites.items()
+    ]
+
+
 def _rows(found: Record | None) -> str:
     return f"{found['rows']:,}" if found and "rows" in found else ""
 
@@ -96,7 +102,7 @@ def _rows(found: Record | None) -> str:
 def _curves(models: Mapping[str, Record], labels: Sequence[str]) -> Markup | None:
     if not models:
         return None
-    with charts.chart(3, height=3.6) as made:
+    with charts.chart(3, height=3.5) as made:
         roc, calibration, confusion = made.panels
         for kind, found in models.items():
             if found["roc"]:
@@ -110,7 +116,7 @@ def _curves(models: Mapping[str, Record], labels: Sequence[str]) -> Markup | Non
         reach = max((max(g["predicted"], g["observed_ci"][1]) for g in groups), default=1)
         for panel, top in ((roc, 1), (calibration, reach)):
             panel.plot([0, top], [0, top], ":", color=GREY, linewidth=1)
-            panel.set(xlim=(-0.02 * top, 1.02 * top), ylim=(-0.02 * top, 1.02 * top), aspect=1)
+            panel.set(xlim=(-0.02 * top, 1.02 * top), ylim=(-0.02 * top, 1.02 * top))
         roc.set(title="ROC curve", xlabel="1 - specificity", ylabel="Sensitivity")
         calibration.set(title="Calibration", xlabel="Predicted risk", ylabel="Observed share")
         kind, found = next(iter(models.items()))
@@ -124,7 +130,7 @@ def _draw_confusion(panel: Any, counts: Any, labels: Sequence[str]) -> None:
     shares, size = counts / counts.sum(1, keepdims=True).clip(min=1), len(counts)
     edges = np.arange(size + 1) - 0.5
     panel.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1)
-    panel.set(xlabel="Predicted", ylabel="True", aspect=1, ylim=(size - 0.5, -0.5))
+    panel.set(xlabel="Predicted", ylabel="True", ylim=(size - 0.5, -0.5))
     panel.grid(False)
     names, font = [charts.label(label, 14) for label in labels], min(9, 150 / size)
     slant = {"rotation": 60, "ha": "right"} if sum(map(len, names)) > 28 else {}
