@@ -1,4 +1,4 @@
-"""A new method, and a new kind of task, are each one file and one line in the registry."""
+"""A new method, kind of task or protection is one file, and one line that lists it."""
 
 import json
 import os
@@ -63,12 +63,23 @@ def build(config, schema):
 TASK = LinearTask()
 """
 
+PROTECTION = """
+from sealfed.protection.plaintext import Plaintext
+
+
+class Postcard(Plaintext):
+    leaks = "whatever is on the card"
+
+
+PROTECTION = Postcard
+"""
+
 STUDY = """
 rounds = 3
 data = {path = "rows.csv", site = "site"}
 model.name = "line"
 method = {name = "partway", stride = 1.0}
-protection.name = "none"
+protection.name = "postcard"
 """
 
 USE = """
@@ -84,13 +95,16 @@ if __name__ == "__main__":
 """
 
 
-def test_a_listed_method_and_task_work_in_every_tool(tmp_path):
+def test_a_listed_method_task_and_protection_work_in_every_tool(tmp_path):
     package = shutil.copytree(Path(sealfed.__file__).parent, tmp_path / "src/sealfed")
     (package / "methods/partway.py").write_text(METHOD)
     (package / "learning/line.py").write_text(TASK)
     with (package / "config/registry.py").open("a") as file:
         file.write('METHODS["partway"] = "sealfed.methods.partway"\n')
         file.write('TASKS.append("sealfed.learning.line")\n')
+    (package / "protection/postcard.py").write_text(PROTECTION)
+    with (package / "config/protections.py").open("a") as file:
+        file.write('PROTECTIONS["postcard"] = "sealfed.protection.postcard"\n')
     labels = [row % 2 for row in range(90)]
     rows = [f"{10 * label + n % 7},{label},{'abc'[n // 30]}" for n, label in enumerate(labels)]
     (tmp_path / "rows.csv").write_text("\n".join(["x,label,site", *rows]))
@@ -109,7 +123,11 @@ def test_a_listed_method_and_task_work_in_every_tool(tmp_path):
     assert losses[1.0] == pytest.approx(found["run"]["global"]["loss"])
     assert losses[0.0] > 2 * losses[1.0]
     assert "lr = 0.5" in (tmp_path / "run/config.toml").read_text()
-    assert "partway" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    assert [each["name"] for each in found["plan"]["protections"] if each["configured"]] == [
+        "postcard"
+    ]
+    report = (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    assert "partway" in report and "whatever is on the card" in report
 
 
 def test_checking_a_config_imports_every_method_and_task_but_nothing_heavy():

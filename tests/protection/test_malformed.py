@@ -288,7 +288,7 @@ def test_ciphertexts_that_seal_would_not_add_leave_no_trace(tmp_path):
 
 @pytest.mark.parametrize(
     ("count", "sites", "size"),
-    [(1, 2, 61_577), (1, 40, 64_009), (1, 41, 122_889), (10, 4, 61_705), (11, 4, 122_889)],
+    [(1, 2, 61_577), (1, 16, 62_473), (1, 17, 122_889), (4, 4, 61_705), (5, 4, 122_889)],
 )
 def test_a_small_total_carries_seeds_in_place_of_its_second_half(count, sites, size):
     total, blocks = seal.Blocks(), [BLOCK * (1 + index) for index in range(count)]

@@ -34,7 +34,7 @@ _POLYNOMIAL_BYTES = DEGREE * _BITS // 8
 
 # A fresh ciphertext has the seed of its second polynomial, so a sum's can go as all their seeds.
 # That halves its bytes, but each seed takes every site 0.2 ms, so only a small total goes that way.
-MOST_SEEDS = 40
+MOST_SEEDS = 16
 _SEEDS_START = _PREFIX.size + _POLYNOMIAL_BYTES
 FRESH_BYTES = _SEEDS_START + SEED_BYTES
 _WHOLE_BYTES = _PREFIX.size + 2 * _POLYNOMIAL_BYTES
