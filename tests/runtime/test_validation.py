@@ -129,7 +129,7 @@ def test_a_site_that_the_federation_harms_keeps_its_own_model():
         ({"privacy": {"epsilon": 1}, "eval": {"folds": 2}}, "no ε would cover"),
         ({"method": {"name": "nbafl"}, "eval": {"validation_share": 0.1}}, "no ε would cover"),
         ({"fraction": 0.5, "eval": {"folds": 2}}, "same sites"),
-        ({"model": {"name": "some/model"}, "eval": {"alone": True}}, "language model"),
+        ({"model": {"name": "gpt2"}, "eval": {"alone": True}}, "language model"),
     ],
 )
 def test_validation_that_cannot_work_is_refused(settings, words):

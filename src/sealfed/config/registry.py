@@ -42,6 +42,7 @@ METHODS = {
 TASKS = [
     "sealfed.learning.supervised_task",
     "sealfed.learning.language.task",
+    "sealfed.learning.vision.task",
     "sealfed.statistics.regression_task",
     "sealfed.statistics.cohort_task",
 ]
@@ -76,10 +77,11 @@ def task_for(model: str) -> Task | None:
     return next((task for task in candidates if task.accepts(model)), None)
 
 
-def task_of(model: str | None, method: str | None) -> Task | None:
-    """As `task_for`, unless the method is one that needs no model."""
+def task_of(model: str | None, method: str | None, tune: str | None) -> Task | None:
+    """As `task_for`, unless the method needs no model, or another way to train this one."""
     by_method = (task for task in tasks() if not task.has_model and method == task.method)
-    return next(by_method, None) or task_for(model or "")
+    task = next(by_method, None) or task_for(model or "")
+    return task and task.variant(method, tune)
 
 
 def plugin_parts(name: str) -> tuple[Path, str] | None:

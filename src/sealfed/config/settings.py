@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from sealfed.learning.task import Task
 
 _MOST_CLASSES = 100_000
+_PRETRAINED = {"tune", "revision", "quantization", "lora_dropout"}
 
 DEMO: Mapping[str, Any] = {
     "rounds": 20,
@@ -95,6 +96,7 @@ _Values = Annotated[list[str | bool | int | float], BeforeValidator(one_as_list)
 _Classes = Annotated[
     list[str | bool | int | float], Field(min_length=2), BeforeValidator(_count_as_classes)
 ]
+_Augmentation = Literal["flip", "vertical-flip", "crop", "rotate", "colour"]
 _Path = Annotated[str, BeforeValidator(_path_as_text)]
 _Plugin = Annotated[str, pydantic.AfterValidator(_names_a_function)]
 
@@ -160,6 +162,7 @@ class DataConfig(Section):
 
 class ModelConfig(Section):
     name: Annotated[_Path, pydantic.AfterValidator(_known_model)] | None = None
+    tune: Literal["lora", "all", "head"] | None = None
     revision: str | None = None
     quantization: Literal["none", "nf4"] = "none"
     options: dict[str, pydantic.JsonValue] = {}
@@ -195,6 +198,7 @@ class TrainConfig(Section):
     lr_decay: float = Field(default=0.95, gt=0, le=1)
     lr_decay_every: PositiveInt = 1
     max_grad_norm: PositiveFloat | None = None
+    augment: Annotated[list[_Augmentation], BeforeValidator(one_as_list)] | None = None
     gradient_checkpointing: bool = False
     device: str = "auto"
     workers: int | None = Field(default=None, ge=1, le=1024)
@@ -317,7 +321,7 @@ class Config(Section):
         model, method = _given(settings, "model", "name"), _given(settings, "method", "name")
         if _given(settings, "data", "time") and not model:
             settings, model = merged(settings, {"model": {"name": "cox"}}), "cox"
-        task = registry.task_of(model, method)
+        task = registry.task_of(model, method, _given(settings, "model", "tune"))
         return merged(task.defaults, settings) | task.fixed if task else settings
 
     @pydantic.model_validator(mode="after")
@@ -331,8 +335,8 @@ class Config(Section):
                 if each.trains in ("adapter", "either")
             ]
             raise ValueError(
-                f'method.name is "{name}", which averages whole models, but "{self.model.name}" '
-                f"is taken for a language model. Use one of {', '.join(suitable)}."
+                f'method.name is "{name}", which averages whole models, and model.tune is "lora". '
+                f"Remove model.tune, or use one of {', '.join(suitable)}."
             )
         needs_adapter = method.trains == "adapter" or data.prompt or data.response or data.messages
         if needs_adapter and self.task.trains != "adapter":
@@ -340,6 +344,9 @@ class Config(Section):
                 "These settings tune a language model, so model.name must be a Hub id or a "
                 'folder, as in "HuggingFaceTB/SmolLM2-135M".'
             )
+        pretrained = self.model.model_dump(include=_PRETRAINED, exclude_defaults=True)
+        if pretrained and not self.task.model_folders(self):
+            raise ValueError(f"model.{min(pretrained)} is for a pretrained model. Remove it.")
         if self.model.warm_start and self.task.trains == "adapter":
             raise ValueError("To go on from a saved adapter, use model.adapter, not warm_start.")
         if not self.task.takes_own_code and (keys := list(self.own_code())):
@@ -365,8 +372,6 @@ class Config(Section):
     def _validation_is_possible(self) -> Self:
         if not (asked := self.eval.extra_training):
             return self
-        if self.task.reads_text:
-            raise ValueError(f"eval.{asked} is not available for a language model. Remove it.")
         if self.privacy.on or self.method.traits.adds_noise:
             self.eval.check_private()
         if self.fraction < 1 and asked in ("folds", "validation_share"):
@@ -379,7 +384,8 @@ class Config(Section):
     @property
     def task(self) -> "Task":
         """The kind of task, which follows from model.name, or else from method.name."""
-        return registry.task_of(self.model.name, self.method.name) or registry.tasks()[0]
+        model = self.model
+        return registry.task_of(model.name, self.method.name, model.tune) or registry.tasks()[0]
 
     def __init__(self, /, **settings: Any) -> None:
         try:

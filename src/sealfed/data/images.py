@@ -100,7 +100,7 @@ class ImageInputs:
             batch = np.empty((len(rows), height, width, channels), np.float32)
             for index, row in enumerate(rows.tolist()):
                 with self._opened(row) as image:
-                    batch[index] = _pixels(image, channels, (width, height))
+                    batch[index] = _pixels(image, channels, (width, height), bool(schema.backbone))
             return torch.from_numpy(batch).permute(0, 3, 1, 2)
 
         if len(self._cells) * np.prod(schema.shape) > _MAX_IN_MEMORY:
@@ -142,6 +142,29 @@ class ImageInputs:
         return self._folders[source] / cell
 
 
+class FixedImageInputs(ImageInputs):
+    """In colour, at a size and a scaling that a pretrained model sets."""
+
+    def __init__(
+        self,
+        column: pd.Series,
+        folder: str | None,
+        size: list[int],
+        mean: list[float],
+        std: list[float],
+    ) -> None:
+        super().__init__(column, folder, size)
+        self._fields = {"kind": "image", "shape": (3, *size), "features": self.names}
+        self._scaling = {"mean": torch.tensor(mean), "std": torch.tensor(std)}
+
+    def agree(self, site: SiteRows, budget: Budget | None) -> Summing[InputSchema]:
+        for row in site.rows.tolist():
+            with self._opened(row):  # A missing file is found now, and not in some later round.
+                pass
+        yield from ()
+        return self._fields, self._scaling
+
+
 def _moments(batch: torch.Tensor) -> Floats:
     """For each channel the count, the sum and the sum of squares, leaving out NaN."""
     values = batch.double().transpose(0, 1).flatten(1)
@@ -164,7 +187,10 @@ def folder_of(source: str, name: str, folder: str | None) -> Path:
     return next((place for place in places if (place / name).is_file()), beside)
 
 
-def _pixels(image: Image.Image, channels: int, size: tuple[int, int]) -> NDArray[Any]:
+def _pixels(
+    image: Image.Image, channels: int, size: tuple[int, int], stretch: bool
+) -> NDArray[Any]:
+    """With `stretch`, a 16-bit image fills the range, which a pretrained model expects."""
     if image.size != size:
         image.draft(None, (2 * max(size),) * 2)  # A JPEG decodes much faster at a lower size.
     ImageOps.exif_transpose(image, in_place=True)
@@ -172,7 +198,10 @@ def _pixels(image: Image.Image, channels: int, size: tuple[int, int]) -> NDArray
     high_bit_depth = image.mode.startswith(("I", "F"))
     if high_bit_depth:
         scale = 257 if image.mode.startswith("I;16") else 1
-        image = Image.fromarray(np.asarray(image, np.float32) / scale)
+        values = np.asarray(image, np.float32) / scale
+        if stretch and image.mode.startswith("I"):
+            values = 255 * (values - values.min()) / (np.ptp(values) or 1)
+        image = Image.fromarray(values)
     else:
         if image.has_transparency_data:
             image = Image.alpha_composite(

@@ -49,6 +49,7 @@ class Schema:
     vocabulary: int | None = None
     reading: dict[str, Any] = field(default_factory=dict)  # From [data].
     language: dict[str, Any] | None = None  # From [model] and [eval].
+    backbone: dict[str, Any] | None = None  # From [model], for a pretrained image model.
     statistics: dict[str, Any] | None = None  # What an exact study found in its opening round.
 
     @property

@@ -1,6 +1,7 @@
 """Predicting with a saved supervised model."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from sealfed.data import file_data, predictions, scaling
 from sealfed.learning import losses, models, training
 from sealfed.learning.task import SavedModel
 
-_VALUES_AT_ONCE = 2**17
+_VALUES_AT_ONCE, _FEWEST_ROWS = 2**17, 4
 
 
 def load(saved: SavedModel) -> nn.Module:
@@ -27,7 +28,10 @@ def load(saved: SavedModel) -> nn.Module:
             "This run's model came from Python. Give it again, with --model or model=."
         )
     options = saved.card.get("own_code", {}).get("model", {}).get("options")
-    network = models.build(models.resolve(source), schema, options)
+    return with_weights(models.build(models.resolve(source), schema, options), place)
+
+
+def with_weights(network: nn.Module, place: Path) -> nn.Module:
     try:
         network.load_state_dict(safetensors.torch.load_file(place / "model.safetensors"))
     except (RuntimeError, SafetensorError) as error:
@@ -58,13 +62,16 @@ class Pipeline(nn.Module):
         return losses.two_classes(outputs).float().softmax(1)[:, : len(self._schema.labels or [])]
 
 
-def predict(saved: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFrame:
+def predict(
+    saved: SavedModel, config: Config, table: pd.DataFrame, network: nn.Module | None = None
+) -> pd.DataFrame:
     schema, moments = saved.schema, saved.card["scaling"]
-    network = load(saved).to(training.device(config.train.device))
+    network = (load(saved) if network is None else network).to(training.device(config.train.device))
     inputs = file_data.inputs_for(schema, table, config.data).encoded(schema, warn=True)
     scale = {name: torch.tensor(values) for name, values in (moments or {}).items()}
     weight, parts = next(network.parameters()), []
-    for rows in torch.arange(len(table)).split(max(1, _VALUES_AT_ONCE // math.prod(schema.shape))):
+    at_once = max(_FEWEST_ROWS, _VALUES_AT_ONCE // math.prod(schema.shape))
+    for rows in torch.arange(len(table)).split(at_once):
         batch = scaling.standardise(scale, inputs(rows)) if scale else inputs(rows)
         parts.append(
             network(batch.to(weight if batch.is_floating_point() else weight.device)).cpu()

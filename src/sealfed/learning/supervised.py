@@ -12,7 +12,7 @@ from sealfed.config.settings import Config, TrainConfig
 from sealfed.data import batches
 from sealfed.data.examples import Examples, FromDataset
 from sealfed.data.schema import Schema
-from sealfed.learning import losses, metrics, training
+from sealfed.learning import augmentation, losses, metrics, training
 from sealfed.learning.own_metrics import Metrics, OwnMetrics
 from sealfed.learning.training import Scores, Sums, Trainer
 from sealfed.learning.weights import Weights
@@ -25,18 +25,26 @@ _SCORING_BATCH = 128
 class Supervised(Trainer):
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Weights,
         config: TrainConfig,
         loss: Loss | None,
         schema: Schema,
         own_metrics: Metrics | None = None,
+        forward: Callable[[Any], Any] | None = None,
     ) -> None:
-        super().__init__(Weights(model.to(training.device(config.device))), config, schema)
+        """`forward` maps inputs to outputs, if calling the model does not."""
+        if isinstance(model, nn.Module):
+            model = Weights(model.to(training.device(config.device)))
+        super().__init__(model, config, schema)
+        self._forward = forward or self.model
+        if config.augment and len(schema.shape) != 3:
+            raise ConfigError("train.augment is for images, and these inputs are not. Remove it.")
         if loss and config.class_weights:
             raise ConfigError(
                 "train.class_weights is for the built-in loss. Weigh classes in yours."
             )
-        self._target, self.loss_by_row = schema.target, loss is None
+        # Under DP-SGD, each example must draw its augmentation from a random stream of its own.
+        self._target, self.loss_by_row = schema.target, loss is None and not config.augment
         self._loss: Loss = loss or (losses.huber if schema.target else losses.default)
         self._own_metrics = OwnMetrics(own_metrics) if own_metrics else None
         self._reads_logits = len(schema.labels or ()) == 2 or losses.reads_logits(self._loss)
@@ -50,7 +58,7 @@ class Supervised(Trainer):
         self.model.eval()
         rows = examples.trial_rows()
         inputs, targets = self._place(examples, rows)
-        outputs = self.model(inputs)
+        outputs = self._forward(inputs)
         float(self._loss(outputs, targets))
         classified = self._classified(outputs, targets)
         self._classes = classified[0].shape[1] if classified else 0
@@ -59,7 +67,9 @@ class Supervised(Trainer):
     def losses(self, examples: Examples, rows: torch.Tensor) -> Iterator[torch.Tensor]:
         for part in self._split(rows, self._config.micro_batch_size or len(rows)):
             inputs, targets = self._place(examples, part)
-            outputs = self.model(inputs)
+            if self._config.augment and self.model.training:
+                inputs = augmentation.applied(inputs, self._config.augment)
+            outputs = self._forward(inputs)
             if self.class_weights is not None:
                 yield self.class_loss(losses.two_classes(outputs), targets) / len(rows)
             else:
@@ -75,7 +85,7 @@ class Supervised(Trainer):
         )
         for part in filter(len, rows.split(self._config.micro_batch_size or size)):
             inputs, targets = self._place(examples, part)
-            outputs, scored = self.model(inputs), len(part)
+            outputs, scored = self._forward(inputs), len(part)
             if self._classes and (classified := self._classified(outputs, targets)):
                 found.append(classified[0].cpu())
                 wanted.append(classified[1].cpu())

@@ -131,6 +131,14 @@ class Task(ABC):
         """Whether this model.name is of this kind of task."""
         return name in self.models
 
+    def variant(self, method: str | None, tune: str | None) -> Task:
+        """The task for this method.name and model.tune, if they call for another."""
+        return self
+
+    def resolved(self, config: Config) -> Task:
+        """The task that runs this config, if only the model's own files can tell."""
+        return self
+
     def trains_alone(self, schema: Schema) -> bool:
         """The default of eval.alone, which costs each site one more training of the model."""
         return False

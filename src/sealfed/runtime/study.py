@@ -189,6 +189,10 @@ def _checked_for(config: Config, method: Method) -> Config:
     checked = Config(**{key: getattr(named, key) for key in named.model_fields_set})
     if checked.task.is_exact:
         return checked
+    if checked.task is not config.task:
+        raise ConfigError(
+            f'Set method.name = "{name}" in the config, since it decides what trains.'
+        )
     # The server and the sites take steps in clear only for the method that the config names.
     return named if named.method.traits.clear_steps else config
 

@@ -12,6 +12,7 @@ from sealfed.learning.language import calibration, passages
 from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.passages import Passages
 from sealfed.learning.pretrained.adapter import Adapter
+from sealfed.learning.pretrained.source import enable_checkpointing
 from sealfed.learning.training import Trainer
 
 SCORING_ROWS, SCORING_TOKENS = 32, 2048
@@ -24,8 +25,7 @@ class LoraTrainer(Trainer):
         super().__init__(adapter, config.train, schema)
         self.adapter, self.base, self._eval = adapter, base, config.eval
         self.network, self.schema = adapter.network, schema
-        if config.train.gradient_checkpointing:
-            self.network.activation_checkpointing_enable({"use_reentrant": False})
+        enable_checkpointing(self.network, config)
 
     def observe(self, state: Tensors, examples: Examples, rows: int) -> calibration.Activations:
         return calibration.observe(self, state, examples, rows)

@@ -8,12 +8,12 @@ import peft
 import torch
 from peft.tuners import lora
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from sealfed.base.arrays import Tensors
 from sealfed.base.errors import ConfigError
 from sealfed.base.lowrank import A, B
 from sealfed.config.settings import Config
+from sealfed.learning.layers import tracks_statistics
 from sealfed.learning.pretrained import attach, lora_state, quantization, sparse_state
 from sealfed.learning.pretrained.source import Base
 from sealfed.learning.pretrained.sparse_change import SparseChange
@@ -25,7 +25,10 @@ _MOST_COPIED = 2**26  # Frozen values, in a snapshot.
 
 
 class Adapter(Weights):
-    """Reads and loads the form that `lora_state` describes. It trains in float32 on any base."""
+    """Reads and loads the form that `lora_state` describes. It trains in float32 on any base.
+
+    A convolution counts as a matrix with a column for each input channel and place in its kernel.
+    """
 
     file = "adapter_model.safetensors"
 
@@ -39,9 +42,10 @@ class Adapter(Weights):
         modules = self.network.named_modules()
         self.layers = {name: each for name, each in modules if isinstance(each, lora.LoraLayer)}
         for name, layer in self.layers.items():
-            if not isinstance(layer.get_base_layer(), nn.Linear | Conv1D) or layer.lora_variant:
+            if not attach.is_adaptable(layer.get_base_layer()) or layer.lora_variant:
                 raise ConfigError(f'The adapter on "{name}" is not plain LoRA on a linear layer.')
         self.parameters = self._trainable()
+        self.frozen_layers = list(filter(tracks_statistics, self.network.modules()))
         for parameter in self.parameters.values():
             parameter.data = parameter.data.float()
         self.aliases, self.buffers = {name: [name] for name in self.parameters}, []
@@ -56,7 +60,8 @@ class Adapter(Weights):
     def read(self, loaded: Tensors | None = None) -> Tensors:
         state = {name: live.detach().to("cpu", copy=True) for name, live in self.parameters.items()}
         for name, layer in self.layers.items():
-            state[name + B] *= layer.scaling[_ACTIVE]
+            state[name + A] = state[name + A].flatten(1)
+            state[name + B] = state[name + B].flatten(1) * layer.scaling[_ACTIVE]
         return state
 
     def load(self, state: Tensors) -> None:
@@ -68,7 +73,9 @@ class Adapter(Weights):
                 (layer.lora_B, state[name + B]),
             ):
                 factor = module[_ACTIVE]
-                factor.weight = nn.Parameter(values.to(factor.weight, copy=True))
+                factor.weight = nn.Parameter(
+                    _shaped(values, factor.weight).to(factor.weight, copy=True)
+                )
             layer.lora_B[_ACTIVE].weight.data /= scale
             self._load_sparse(name, state.get(name + SPARSE))
         self.parameters = self._trainable()
@@ -86,8 +93,10 @@ class Adapter(Weights):
 
     def gradients(self) -> Tensors:
         found = super().gradients()
-        scales = {name + B: layer.scaling[_ACTIVE] for name, layer in self.layers.items()}
-        return found | {name: found[name] / scale for name, scale in scales.items()}
+        for name, layer in self.layers.items():
+            found[name + A] = found[name + A].flatten(1)
+            found[name + B] = found[name + B].flatten(1) / layer.scaling[_ACTIVE]
+        return found
 
     def export(self, state: Tensors) -> Tensors:
         """PEFT's state dict. A layer too narrow for the rank is filled up with zeros."""
@@ -97,6 +106,8 @@ class Adapter(Weights):
             a, b = state[name + A], state[name + B] / self._scale(rank)[0]
             stored[name + A] = nn.functional.pad(a, (0, 0, 0, rank - len(a)))
             stored[name + B] = nn.functional.pad(b, (0, rank - len(a)))
+            for key in (name + A, name + B):
+                stored[key] = _shaped(stored[key], self.parameters[key])
         return {_PREFIX + name: stored[name].clone().contiguous() for name in self.aliases}
 
     def module(self, state: Tensors) -> nn.Module:
@@ -141,3 +152,8 @@ class Adapter(Weights):
             for name, parameter in self.network.named_parameters()
             if parameter.requires_grad
         }
+
+
+def _shaped(matrix: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """With the axes of the weight's kernel, if it has one."""
+    return matrix.reshape(len(matrix), -1, *weight.shape[2:])

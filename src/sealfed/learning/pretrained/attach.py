@@ -32,6 +32,10 @@ def new(model: Any, head: list[str], settings: ModelConfig) -> Any:
     linear = _adaptable(model, head)
     endings = sorted({name.rpartition(".")[2] for name in linear})
     inside = set(model.base_model.modules())
+    convolutions = {each for each in inside if isinstance(each, nn.Conv2d)}
+    # Convolutions are adapted unasked only in a network that has nothing else.
+    if not (inside - convolutions).isdisjoint(linear.values()):
+        inside -= convolutions
     every = sorted({name.rpartition(".")[2] for name in linear if linear[name] in inside})
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(
         model.config.model_type, _QUERY_AND_VALUE
@@ -53,8 +57,11 @@ def new(model: Any, head: list[str], settings: ModelConfig) -> Any:
         targets = sorted({*longer, *(name for name in targets if "." in name)})
         if settings.targets:
             log.warning("The routed experts are no linear layers, and stay as they are.")
+    elif any(linear[name] in convolutions for name in linear if _matches(name, targets)):
+        # Grouped convolutions, which are left out, end in the same names.
+        targets = [name for name in linear if _matches(name, targets)]
     config = peft.LoraConfig(
-        task_type="SEQ_CLS" if head else "CAUSAL_LM",
+        task_type=_task_type(model, head),
         target_modules=targets,
         lora_dropout=settings.lora_dropout or 0.0,
         modules_to_save=head or None,
@@ -73,7 +80,7 @@ def saved(model: Any, head: list[str], settings: ModelConfig) -> Any:
         stored = peft.load_peft_weights(name, "cpu")  # It opens a .bin file as weights only.
         config = peft.PeftConfig.from_pretrained(name)
         _require_plain(config, name)
-        if (config.task_type == "SEQ_CLS") != bool(head):
+        if (config.task_type == "SEQ_CLS") != (_task_type(model, head) == "SEQ_CLS"):
             raise ValueError(f"it is for the task {config.task_type}, and the data is for another.")
         config.inference_mode, config.base_model_name_or_path = False, None
         config.init_lora_weights = True
@@ -90,13 +97,27 @@ def saved(model: Any, head: list[str], settings: ModelConfig) -> Any:
     return adapted
 
 
+def is_adaptable(layer: nn.Module) -> bool:
+    """Whether the layer multiplies by one matrix."""
+    return isinstance(layer, nn.Linear | Conv1D) or (
+        isinstance(layer, nn.Conv2d) and layer.groups == 1 and layer.padding_mode == "zeros"
+    )
+
+
+def _task_type(model: Any, head: list[str]) -> str | None:
+    """PEFT has none for images."""
+    if model.main_input_name == "pixel_values":
+        return None
+    return "SEQ_CLS" if head else "CAUSAL_LM"
+
+
 def _adaptable(model: Any, head: list[str]) -> dict[str, nn.Module]:
     """The linear layers outside the head, less those whose weight a Mamba block reads directly."""
     mixers = {name for name, module in model.named_modules() if hasattr(module, "A_log")}
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D)
+        if is_adaptable(module)
         and not _matches(name, head)
         and not (_matches(name, _FUSED_IN_MAMBA) and name.rpartition(".")[0] in mixers)
     }

@@ -148,6 +148,15 @@ def head_of(model: Any) -> list[str]:
     ]
 
 
+def enable_checkpointing(model: Any, config: Config) -> None:
+    """If train.gradient_checkpointing asks for it."""
+    if config.train.gradient_checkpointing:
+        try:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        except ValueError as error:
+            raise ConfigError(f"Remove train.gradient_checkpointing. {error}") from None
+
+
 @contextmanager
 def loading(key: str, name: str) -> Iterator[None]:
     """Turns a failure into our error, and keeps transformers' reports off the terminal."""

@@ -59,16 +59,14 @@ def audit(
         try:
             if sites is None and "sites" in given_from_python(folder):
                 raise DataError("The data came from Python. Pass it to sealfed.audit as sites=.")
-            if config.task.attacks is None:
+            if (module := config.task.resolved(config).attacks) is None:
                 raise ConfigError(f'There is no attack on the model "{config.model.name}".')
             known = ground_truth.of_update(folder, config, sites, number, site)
         except (ConfigError, DataError) as error:
             unscored = str(error)
             log.warning("There is only the inventory. %s", error)
         else:
-            findings = import_module(config.task.attacks).findings(
-                config, transcript, number, site, known
-            )
+            findings = import_module(module).findings(config, transcript, number, site, known)
 
     attacks = [finding.public() for finding in findings]
     blind = attacks.pop() if attacks else None

@@ -12,6 +12,7 @@ from sealfed.data.schema import Schema
 from sealfed.learning.language import setup
 from sealfed.learning.language.base_model import BaseModelInfo
 from sealfed.learning.language.rouge import rouge_l
+from sealfed.learning.pretrained import ranks
 from sealfed.learning.task import seed_model
 from sealfed.tools.audit import dager, leaks, sparse
 from sealfed.tools.audit.dager import Guess
@@ -34,12 +35,12 @@ def attack(config: Config, transcript: Transcript, number: int, site: str) -> di
     """Run each attack. The arguments hold only what a server has."""
     base = BaseModelInfo.open(config)
     names = sorted({seen.site for seen in transcript.messages})
-    ranks = setup.by_site("rank", config.method.ranks or [setup.DEFAULT_RANK], names, None)
+    wanted = ranks.of_sites(config, names, None)
     # The first adapter follows from the seed, and in a classifier from the number of classes too.
     for classes in [*range(2, _MOST_CLASSES + 1), 1] if config.data.label else [0]:
         seed_model(config)
         schema = Schema((), classes or None, labels=list(range(classes)) or None)
-        trainer, own = setup.first_adapter(config, base, schema, ranks)
+        trainer, own = setup.first_adapter(config, base, schema, wanted)
         probe = Probe(trainer)
         target = leaks.AttackTarget(
             config, transcript, number, site, own[site], probe.first + probe.second

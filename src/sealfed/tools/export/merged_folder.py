@@ -9,8 +9,9 @@ import torch
 from sealfed.base.errors import ConfigError
 from sealfed.base.files import writing
 from sealfed.learning.language import forms
-from sealfed.learning.language.task import LanguageTask
-from sealfed.learning.pretrained.source import quiet
+from sealfed.learning.pretrained.source import Base, quiet
+from sealfed.learning.pretrained.task import PretrainedTask
+from sealfed.learning.vision.backbone import Backbone, forward_options
 from sealfed.tools.export import card_parts
 from sealfed.tools.export.card_parts import code
 from sealfed.tools.saved_model import OpenModel
@@ -26,8 +27,9 @@ def write(opened: OpenModel, out: Path) -> Path:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} is in use. Name a new or empty folder.")
     with torch.random.fork_rng(devices=[]):
-        model, base = cast(LanguageTask, opened.task).merged(opened.saved, opened.config)
-    lines = [card_parts.origin(opened), *_usage(opened, model), *card_parts.training(opened)]
+        config = opened.config.updated("model", quantization="none")
+        model, base = cast(PretrainedTask, opened.task).merged(opened.saved, config)
+    lines = [card_parts.origin(opened), *_usage(opened, model, base), *card_parts.training(opened)]
     card = "\n".join(["# Model card", *lines, card_parts.LIMITS + _LICENCE])
     with writing(out), quiet():
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
@@ -42,10 +44,13 @@ def write(opened: OpenModel, out: Path) -> Path:
     return out / _CARD
 
 
-def _usage(opened: OpenModel, model: Any) -> list[str]:
+def _usage(opened: OpenModel, model: Any, base: Base) -> list[str]:
     data, schema = opened.config.data, opened.saved.schema
     lines = [f"Load it with `transformers.{type(model).__name__}.from_pretrained`."]
-    if forms.is_chat(data):
+    if isinstance(base, Backbone):
+        lines.append("Prepare its images with this folder's `AutoImageProcessor`.")
+        lines += [f"Call it with `{name}=True`." for name in forward_options(model, base)]
+    elif forms.is_chat(data):
         lines.append("Ask it through the tokenizer's `apply_chat_template`.")
     elif data.response:
         lines.append(

@@ -64,7 +64,8 @@ def plan(
 
 class _Forecast:
     def __init__(self, config: Config) -> None:
-        self._estimator: Estimator = import_module(config.task.estimator).ESTIMATOR(config)
+        module = config.task.resolved(config).estimator
+        self._estimator: Estimator = import_module(module).ESTIMATOR(config)
         self._draft = self._estimator.draft(_for_dry_run(config))
         self._dry_run = DryRun(self._draft, self._estimator.stand_in)
         started = time.perf_counter()
