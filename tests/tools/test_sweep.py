@@ -177,7 +177,7 @@ def test_the_cheapest_setting_keeps_the_score_with_every_seed():
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_every_run_of_a_study_is_a_valid_config(path):
     assert [cell.error for cell in cells(path, seeds=1) if cell.error] == []
-    assert ("NOT RUN" in path.read_text()) == (path.parent.name == "paper")
+    assert ("NOT RUN" in path.read_text()) == (path.parent.name != "small")
 
 
 @pytest.mark.parametrize(
