@@ -21,6 +21,7 @@ from sealfed import ConfigError, DataError
 from sealfed.cli import app
 from sealfed.config import compatibility
 from sealfed.tools.sweep import object_digests
+from sealfed.tools.sweep.comparison import Comparison
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -72,6 +73,7 @@ def test_the_segmentation_example_is_run_planned_and_evaluated(tmp_path, monkeyp
     assert result.summary["global"]["dice"] == pytest.approx(np.mean([*dice.values()]))
     assert min(dice.values()) > 0.7 and model[0].out_channels == 8
     assert sealfed.plan("segmentation.toml")["sites"] == dict.fromkeys(dice, 32)
+    assert "dice on the test rows" in Path("run/report.html").read_text(encoding="utf-8")
     monkeypatch.chdir("scans")
     printed = CliRunner().invoke(app, ["evaluate", "../run", "west", "--json"]).stdout
     assert json.loads(printed)["dice"] == pytest.approx(dice["west"])
@@ -274,6 +276,7 @@ def test_a_sweep_takes_objects_and_repeats_no_run_with_the_same_ones(tmp_path):
     rows = sweep()
     assert [row["global.width"] for row in rows] == [2, 3]
     assert sweep() == rows
+    assert [row["width"] for row in Comparison.read(tmp_path).table(brief=True)] == ["2", "3"]
     with pytest.raises(ConfigError, match="method= replaces it"):
         sealfed.sweep({}, tmp_path, vary=["method.name=fedavg,ditto"], method="local")
 

@@ -25,7 +25,7 @@ def lines(found: Mapping[str, Any]) -> Rows:
         if isinstance(value := found.get(name), float) and name not in _GUESSES:
             ends = f" (95% CI {ends})" if (ends := scores.interval(found, name)) else ""
             yield scores.metric(name).title, scores.number(name, value) + ends
-        if (guess := _GUESS_TITLES.get(name)) and value is not None:
+        if (guess := _GUESS_TITLES.get(name)) and scores.guessing(found.get, name) is not None:
             yield guess, scores.number(name, scores.guessing(found.get, name))
     if "confusion" in found and 0 < len(labels) <= _MOST_SHOWN_CLASSES:
         for label, counts in zip(labels, found["confusion"], strict=True):

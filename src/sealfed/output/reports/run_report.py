@@ -80,7 +80,7 @@ def _curves(rounds: Sequence[Record], metric: str, final: Record) -> Markup | No
     kinds = [kind for kind in _MODELS if any(line.get(kind) for line in rounds)]
     if not kinds:
         return None
-    names = list(dict.fromkeys([metric, "loss"]))
+    names = list(dict.fromkeys([*final.get("own_metrics", [])[:2], metric, "loss"]))
     with charts.chart(len(names)) as made:
         for panel, name in zip(made.panels, names, strict=True):
             for kind in kinds:

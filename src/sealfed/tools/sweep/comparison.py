@@ -36,7 +36,7 @@ class Setting:
         """What is trained, whatever protects it."""
         return {k: v for k, v in self.values.items() if not k.startswith("protection.")}
 
-    def each(self, figure: str) -> list[float]:
+    def each(self, figure: str) -> list[Any]:
         """One value for each seed. A score is of the personal models, or else of the global."""
         found = (
             row["bytes_up"] + row["bytes_down"]
@@ -126,9 +126,9 @@ class Comparison:
 
     def table(self, brief: bool = False) -> list[dict[str, str]]:
         others = () if brief else ("accuracy", "rouge_l", "auc", "mmlu", "epsilon")
-        names = [
-            name for name in (self.metric, *others) if any(s.each(name) for s in self.settings)
-        ]
+        own = [name for s in self.settings for names in s.each("own_metrics") for name in names]
+        wanted = dict.fromkeys([*own, self.metric, *others])
+        names = [name for name in wanted if any(s.each(name) for s in self.settings)]
         rows = []
         for setting in (each for job in grouped(self.settings, lambda s: s.job) for each in job):
             row = {"Setting": self.name(setting)}
