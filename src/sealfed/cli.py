@@ -124,7 +124,9 @@ def plan(
         settings = Config.load(config, overrides or ())
         from sealfed.tools.plan import forecast, plan_text
 
-        found = forecast.plan(settings, bandwidth=bandwidth, latency=latency, loss=loss, tolerance=tolerance)
+        found = forecast.plan(
+            settings, bandwidth=bandwidth, latency=latency, loss=loss, tolerance=tolerance
+        )
         if as_json:
             terminal.write_data(json.dumps(found, indent=2) + "\n")
             return

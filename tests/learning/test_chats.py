@@ -71,6 +71,25 @@ def test_only_the_answers_that_are_meant_to_be_are_learnt(llama):
         assert shown(study_of(llama, [row | {"system": "S"}])) == [(text, "B</s>")]
 
 
+def test_a_template_that_rewrites_the_question_does_not_make_it_the_answer(tmp_path):
+    """As Mistral's does, it writes the system's message only before a last message of the user."""
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[Q]{% if loop.last %}"
+        "{{ messages[0].content }}{% endif %}{{ m.content }}[/Q]{% else %} {{ m.content }}</s>"
+        "{% endif %}{% endfor %}"
+    )
+    rows = [{"system": "Be brief.", "messages": said("Bed?", "Four.")}]
+    study = study_of(tiny.save(tmp_path, chat=template), rows)
+    assert shown(study) == [("[Q]Be brief.Bed?[/Q] Four.", " Four.</s>")]
+
+
+def test_a_question_that_opens_a_thought_splits_no_token_of_the_answer(tmp_path):
+    template = tiny.CHAT.replace("<assistant>", "<assistant><pad>")
+    study = study_of(tiny.save(tmp_path, chat=template), [{"messages": said("a", "<s>b")}])
+    [row] = study.sites["north"].train.rows
+    assert row.targets[row.targets >= 0][0] == study.trainer.base.tokenizer.bos_token_id
+
+
 def test_plain_pairs_can_go_through_the_template_and_predict_follows(llama, tmp_path):
     settings = tiny.settings(llama, rounds=1, data={"chat": True}, eval={"max_new_tokens": 5})
     result = sealfed.run(settings, sites=tiny.colour_sites(), out=tmp_path)

@@ -1,5 +1,6 @@
 """A model's chat template, and checks that it leaves out nothing of a chat."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from sealfed.base.wording import at
 from sealfed.learning.language.chats import Chat
 
 _MARK = "Zq7"
+_CUE = 4  # The last letters of a question, after which any white space belongs to the answer.
 
 
 class ChatTemplate:
@@ -33,6 +35,20 @@ class ChatTemplate:
             raise DataError(
                 f"{at(chat.place)}: the chat template fails. {explain(error)}"
             ) from None
+
+    def exchange(self, chat: Chat, index: int) -> tuple[str, str]:
+        """The text that asks for the message at `index`, and the text that ends with it."""
+        asked, whole = self.text(chat, index, asking=True), self.text(chat, index + 1)
+        if whole.startswith(asked) or whole.startswith(self.text(chat, index)):
+            return asked, whole
+        # The template writes the earlier messages otherwise once there is an answer. Mistral's
+        # drops the system's. The answer is learnt after the text that it will be asked with.
+        other = [*chat.messages[:index], {"role": "assistant", "content": _MARK}]
+        start = len(os.path.commonprefix([whole, self.text(replace(chat, messages=other))]))  # noqa: RUF071
+        cue = asked[-_CUE:]
+        if (found := whole.rfind(cue, 0, start)) >= 0 and not whole[found + _CUE : start].strip():
+            start = found + _CUE
+        return asked, asked + whole[start:]
 
     def check(self, chat: Chat) -> None:
         """A template passes over whatever it does not know, so each kind of thing is tried once."""

@@ -1,6 +1,5 @@
 """From a table's rows to passages that fit the length limit."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -91,9 +90,7 @@ class Encoder:
         template.check(chat)
         passages: list[Passage] = []
         for index in chat.answers:
-            whole = template.text(chat, index + 1)
-            asked = os.path.commonprefix([template.text(chat, index, asking=True), whole])  # noqa: RUF071
-            [(prompt, response)] = self._pairs([asked], [whole[len(asked) :]])
+            prompt, response = self._exchange(*template.exchange(chat, index))
             answer = chat.messages[index]
             right = [] if "tool_calls" in answer else [answer["content"]]
             new = self._passage(prompt, response + self._turn_end, right)
@@ -102,6 +99,15 @@ class Encoder:
                 new = replace(new, targets=np.append(earlier, new.targets[len(earlier) :]))
             passages.append(new)
         return passages
+
+    def _exchange(self, asked: str, whole: str) -> tuple[list[int], list[int]]:
+        if whole.startswith(asked):
+            return next(self._pairs([asked], [whole[len(asked) :]]))
+        # A reasoning model's question opens a thought, which an answer without one does not have.
+        question, tokens = self.encode([asked, whole])
+        alike = [a == b for a, b in zip(question, tokens[:-1], strict=False)]
+        common = [*alike, False].index(False)
+        return tokens[:common], tokens[common:]
 
     def _pairs(
         self, prompts: Sequence[str], responses: Sequence[str]

@@ -81,7 +81,15 @@ def join(
     resume = has_finished or not (overwrite or (out / "summary.json").exists())
     with claimed(out, overwrite, resume, CHECKPOINTS) as folder, deterministic():
         site = DeployedSite(
-            opened, data, config, overrides, folder, on_round, accept_members, limits.min_sites, **code
+            opened,
+            data,
+            config,
+            overrides,
+            folder,
+            on_round,
+            accept_members,
+            limits.min_sites,
+            **code,
         )
         if has_finished:
             return site.stored_result()
