@@ -37,13 +37,15 @@ class Column:
 
     def __init__(self, cells: pd.Series, missing: Collection[Any] = ()) -> None:
         self.name, self.cells = str(cells.name), cells
-        self._missing = set(keys(missing))
+        self._missing = set(keys(missing)) if len(missing) else set()
         numbers = _all_numbers(cells)
         self.all_numeric = numbers is not None
         if numbers is None:
             numbers = self._per_row(_numbers(self._texts), np.nan)
-        is_missing = np.isin(numbers, _numbers(pd.Series(list(self._missing), dtype=str)))
-        self.numbers: Floats = np.where(is_missing, np.nan, numbers)
+        if self._missing:
+            is_missing = np.isin(numbers, _numbers(pd.Series(list(self._missing), dtype=str)))
+            numbers = np.where(is_missing, np.nan, numbers)
+        self.numbers: Floats = np.array(numbers)
         self._matches: dict[str, RowMask] = {}
 
     @classmethod
