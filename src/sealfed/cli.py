@@ -38,6 +38,9 @@ Record = Annotated[
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a run that the folder already holds.")
 ]
+ClusterAddress = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers do the work.")
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Resume after the last complete round.")]
 ModelFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a model's.")]
 Rows = Annotated[str, typer.Argument(metavar="INPUT", help="A file, as in data.path.")]
@@ -75,6 +78,7 @@ def run(
     record: Record = False,
     overwrite: Overwrite = False,
     resume: Resume = False,
+    cluster: ClusterAddress = None,
 ) -> None:
     """Train with all the sites on this machine. With no CONFIG, run the demo."""
     from sealfed.config.settings import Config
@@ -100,6 +104,7 @@ def run(
                 overwrite=overwrite,
                 resume=resume,
                 on_round=advance,
+                cluster=cluster,
             )
     terminal.console().print(*console.of_run(result.summary))
     terminal.echo(f"\nThe run is in {folder}, with report.html")
@@ -205,6 +210,7 @@ def sweep(
     overrides: Overrides = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="Repeat each setting.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Runs at a time.")] = None,
+    cluster: ClusterAddress = None,
 ) -> None:
     """Run a grid of settings beside plaintext, and write results.csv and report.html."""
     from sealfed.output import console
@@ -213,7 +219,7 @@ def sweep(
     terminal.show_log()
     with _plain_errors("To go on, repeat the command."):
         options: dict[str, Any] = {"overrides": overrides or (), "seeds": seeds, "jobs": jobs}
-        rows = runner.sweep(config, out, vary=vary or (), **options)
+        rows = runner.sweep(config, out, vary=vary or (), cluster=cluster, **options)
     if table := comparison.Comparison.read(out).table(brief=True):
         terminal.console().print(console.grid(table))
     failed = [row for row in rows if row["status"] == "failed"]

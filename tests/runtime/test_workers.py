@@ -14,10 +14,7 @@ import sealfed
 from sealfed import FederationError, SealfedError
 from sealfed.runtime.simulation import workers
 
-pytestmark = [
-    pytest.mark.skipif(not workers._can_fork(), reason="workers are forks"),
-    pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
 def run(workers, name="ditto", protection="ckks", rounds=3, privacy=None, **options):
@@ -29,12 +26,26 @@ def run(workers, name="ditto", protection="ckks", rounds=3, privacy=None, **opti
 
 @pytest.mark.parametrize(("method", "protection"), [("ditto", "ckks"), ("fedper", "none")])
 def test_the_number_of_workers_changes_nothing(method, protection):
+    others = set(multiprocessing.active_children())
     one, three = run(1, method, protection), run(3, method, protection)
     assert all(same(one.tensors(site), three.tensors(site)) for site in "abcde")
     assert one.site_scores == three.site_scores
     for key in ("global", "personal", "shared_values"):
         assert one.summary[key] == three.summary[key]
-    assert not [child for child in multiprocessing.active_children() if child.daemon]
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_workers_need_no_fork(monkeypatch, tmp_path):
+    monkeypatch.setattr(workers, "_can_fork", lambda: False)
+
+    def ditto_somewhere(site):
+        yield from sealfed.methods.ditto.ditto(site)
+        site.figures["process"] = os.getpid()
+
+    one, two = (run(n, method=ditto_somewhere, out=tmp_path / str(n)) for n in (1, 2))
+    assert all(same(one.tensors(site), two.tensors(site)) for site in "abcde")
+    assert one.summary["figures"]["process"] == os.getpid() != two.summary["figures"]["process"]
+    assert one.summary["bytes_up"] == two.summary["bytes_up"]
 
 
 def test_nor_for_a_language_model(llama):
@@ -82,7 +93,7 @@ def test_a_failure_in_a_worker_is_told_at_home(caplog):
 
 def test_a_worker_that_dies_stops_the_run_with_a_reason():
     with pytest.raises(SealfedError, match="A worker process died"):
-        run(2, method=lambda site: sys.exit(1))
+        run(2, method=lambda site: os._exit(1))
 
 
 def test_a_worker_ends_with_its_parent_even_where_getppid_never_changes(tmp_path):

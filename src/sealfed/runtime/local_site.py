@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from sealfed.base import wire
 from sealfed.base.errors import SealfedError, WriteError, explain
@@ -12,6 +12,7 @@ from sealfed.learning.dp.account import PrivacyEvent, Spending
 from sealfed.protection.description import SiteSide
 from sealfed.protection.secret import SiteKeys
 from sealfed.protocol.identity import Identity
+from sealfed.protocol.keyring import Keyring
 from sealfed.protocol.membership import Membership
 from sealfed.protocol.site import Site
 from sealfed.protocol.state import State
@@ -75,6 +76,15 @@ class SiteReport:
         )
 
 
+class Credentials(NamedTuple):
+    """What a simulated site takes along when it moves to another process."""
+
+    identity: Identity
+    membership: Membership
+    keyring: Keyring | None
+    keys: SiteKeys | None
+
+
 class LocalSite(Site):
     """Built from the study and an identity. It shares no state with other sites of the process."""
 
@@ -91,6 +101,20 @@ class LocalSite(Site):
         self.program = program(identity.name, draft, timer, self._secret, spending)
         self._spending = spending
         super().__init__(identity, draft.config, membership, side_for, self.program, timer)
+
+    @classmethod
+    def moved(
+        cls, credentials: Credentials, state: State, draft: StudyDraft, spending: Spending
+    ) -> "LocalSite":
+        identity, membership, keyring, keys = credentials
+        site = cls(identity, draft, membership, draft.config.protection.chosen.site_side, spending)
+        site.state, site.keyring = state, keyring
+        if keys:
+            site._adopt(keys)
+        return site
+
+    def credentials(self) -> Credentials:
+        return Credentials(self._identity, self._membership, self.keyring, self.keys)
 
     def report(self) -> SiteReport:
         program = self.program

@@ -24,7 +24,7 @@ class Spending:
     """Each site's privacy events, appended to a file if there is one."""
 
     def __init__(self, file: Path | None = None, resumed: bool = False) -> None:
-        self._file = file
+        self.file = file
         self.entries: dict[str, list[PrivacyEvent]] = defaultdict(list)
         # Until a new run has begun, the file may be that of the run which it is to replace.
         self._unwritten: list[bytes] | None = None if resumed else []
@@ -46,7 +46,7 @@ class Spending:
         line = b"\n" + json.dumps([site, *use]).encode()
         if self._unwritten is None:
             self._write(line)
-        elif self._file:
+        elif self.file:
             self._unwritten.append(line)
         self.entries[site].append(use)
 
@@ -65,8 +65,8 @@ class Spending:
         return {"epsilon": max(each.values()), "delta": delta, "covers": covers, "sites": each}
 
     def _write(self, line: bytes) -> None:
-        if self._file:
-            with writing(self._file), self._file.open("ab") as file:
+        if self.file:
+            with writing(self.file), self.file.open("ab") as file:
                 file.write(line)
                 file.flush()
                 os.fsync(file.fileno())

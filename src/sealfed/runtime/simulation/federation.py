@@ -1,14 +1,16 @@
 """A whole federation in one process. Its sites and its server exchange real bytes."""
 
 import json
+import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from sealfed.base.cluster import connected
 from sealfed.base.errors import ConfigError, FederationError, explain
 from sealfed.config import compatibility
 from sealfed.config.settings import Config
@@ -30,9 +32,14 @@ from sealfed.runtime import leave_one_out
 from sealfed.runtime.local_site import LocalSite
 from sealfed.runtime.result import Result
 from sealfed.runtime.resume import require_same_arguments, require_same_terms
-from sealfed.runtime.simulation.workers import WorkerPool
+from sealfed.runtime.simulation.site_group import Recipe
+from sealfed.runtime.simulation.workers import WorkerLost, WorkerPool
 from sealfed.runtime.site_host import SiteHost, common_state, deterministic
 from sealfed.runtime.study import Study, StudyDraft, prepare
+
+log = logging.getLogger(__name__)
+
+_MOST_LOSSES = 3  # Of workers in one round, which may itself be what kills them.
 
 OnRound = Callable[[dict[str, Any]], object]
 
@@ -50,8 +57,9 @@ def run(
     overwrite: bool = False,
     resume: bool = False,
     on_round: OnRound | None = None,
+    cluster: str | None = None,
 ) -> Result:
-    """Simulate a federation: train with all its sites on this machine.
+    """Simulate a federation: train with all its sites on this machine, or on a cluster.
 
     Args:
         config: A `Config`, a dict of settings, or the path of a TOML file. With no config and no
@@ -66,6 +74,7 @@ def run(
         overwrite: Replace a run that `out` already holds.
         resume: Go on from the last whole round in `out`.
         on_round: Is called with each line of rounds.jsonl as its round ends.
+        cluster: The address of a Dask scheduler, whose workers then hold the sites.
 
     Returns:
         The models, the summary and each round's figures.
@@ -82,13 +91,18 @@ def run(
     own_code: dict[str, Any] = {"model": model, "loss": loss, "method": method, "metrics": metrics}
     given: dict[str, Any] = own_code | {"sites": sites}
     place = nullcontext() if out is None else claimed(Path(out), overwrite, resume)
-    with place as folder, deterministic():
+    if cluster is not None and (settings.eval.error or settings.audit.colluders):
+        raise ConfigError("eval.error and audit.colluders watch every site, so use no cluster.")
+    with connected(cluster) as machines, place as folder, deterministic():
         code = {}
         if folder:
             require_same_arguments([part for part in given if given[part] is not None], folder)
             settings = folder.continued(settings)
             code = compatibility.of_code(**own_code)
-        return Simulation(prepare(settings, **given), folder, record, code).run(started, on_round)
+        simulation = Simulation(prepare(settings, **given), folder, record, code)
+        if not settings.audit.colluders:
+            simulation.pool.recipe, simulation.pool.cluster = Recipe(settings, given), machines
+        return simulation.run(started, on_round)
 
 
 class Simulation:
@@ -174,13 +188,30 @@ class Simulation:
         with self.pool.running():
             for number in range(len(run_log.rounds) + 1, rounds + 1):
                 run_log.start_round()
-                outcome = self._server.train(number)
+                outcome = self._surviving_loss(partial(self._server.train, number))
                 host.end_round(outcome, **self._meter.read() if self._meter else {})
                 host.save(outcome, terms=self._terms)
                 if on_round:
                     on_round(run_log.rounds[-1])
-            host.end_round(closing := self._server.close())
+            host.end_round(closing := self._surviving_loss(self._server.close))
         return closing
+
+    def _surviving_loss(self, play: Callable[[], RoundOutcome]) -> RoundOutcome:
+        """If a cluster loses a worker, the round starts over on the others, with the same sites."""
+        before, losses = dict(self._host.reports), 0
+        while True:
+            try:
+                self.pool.begin_round()
+                if losses:
+                    self.greet()
+                return play()
+            except WorkerLost:
+                losses += 1
+                if not self.pool.cluster or losses == _MOST_LOSSES:
+                    raise
+                log.warning("A worker was lost, so the round starts over.")
+                self.pool.stop()
+                self._host.reports.update(before)
 
     def _site_side(self, keys: SiteKeys) -> SiteSide:
         side = self._host.draft.config.protection.chosen.site_side(keys)

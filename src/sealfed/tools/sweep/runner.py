@@ -2,18 +2,16 @@
 
 import json
 import logging
-import shutil
-from collections.abc import Generator, Iterable, Mapping
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from collections.abc import Iterable, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import loky
 import pandas as pd
 
-from sealfed.base import parallel
-from sealfed.base.errors import ConfigError, explain
+from sealfed.base.cluster import Cluster, connected
+from sealfed.base.errors import ConfigError
 from sealfed.base.files import write_atomically
 from sealfed.config import loading
 from sealfed.config.settings import Config
@@ -22,6 +20,7 @@ from sealfed.output.run_folder import FORMAT, REPORT, read_json, write_json
 from sealfed.tools.sweep import grid, report
 from sealfed.tools.sweep.comparison import RECORD, setting_name
 from sealfed.tools.sweep.grid import Cell, Grid
+from sealfed.tools.sweep.jobs import run_cells
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +52,7 @@ def sweep(
     overrides: Iterable[str] = (),
     seeds: int | None = None,
     jobs: int | None = None,
+    cluster: str | None = None,
 ) -> list[dict[str, Any]]:
     """Simulate every combination of some settings, and compare the runs.
 
@@ -71,6 +71,7 @@ def sweep(
         overrides: Settings for every run, as in "train.lr=0.1".
         seeds: How many seeds to run each combination with, in place of sweep.seeds.
         jobs: How many runs to do at once. By default one a core, or one for a language model.
+        cluster: The address of a Dask scheduler. Each of its workers then does one run at a time.
 
     Returns:
         The rows of results.csv, one for each run.
@@ -83,14 +84,17 @@ def sweep(
     plan = grid.expand(config, vary, overrides, seeds, given)
     title = Path(config).stem if isinstance(config, str | Path) else Path(out).name
     try:
-        return _complete(Path(out), title, plan, jobs)
+        with connected(cluster) as machines:
+            return _complete(Path(out), title, plan, jobs, machines)
     except OSError as error:
         # A failed write does not say which file it was.
         error.filename = error.filename or str(out)
         raise
 
 
-def _complete(folder: Path, title: str, plan: Grid, jobs: int | None) -> list[dict[str, Any]]:
+def _complete(
+    folder: Path, title: str, plan: Grid, jobs: int | None, cluster: Cluster | None
+) -> list[dict[str, Any]]:
     existing = [folder / name for name in (_RESULTS, REPORT) if (folder / name).exists()]
     if existing and not (folder / RECORD).exists():
         raise ConfigError(f"{existing[0]} is not part of a sweep. Choose another folder.")
@@ -99,7 +103,7 @@ def _complete(folder: Path, title: str, plan: Grid, jobs: int | None) -> list[di
     waiting = [cell for cell in plan.cells if rows[cell.name]["status"] == "waiting"]
     log.info("%d runs, of which %d are still to be played.", len(rows), len(waiting))
     _save(folder, title, plan, list(rows.values()))
-    with closing(_run_cells(waiting, folder, jobs, plan.given)) as endings:
+    with closing(run_cells(waiting, partial(_place, folder), plan.given, jobs, cluster)) as endings:
         for number, (cell, error) in enumerate(endings, 1):
             cell.error = error
             rows[cell.name] = _row(cell, folder)
@@ -108,55 +112,6 @@ def _complete(folder: Path, title: str, plan: Grid, jobs: int | None) -> list[di
             log.info("%d/%d %s, seed %d: %s", number, len(waiting), name, cell.seed, verdict)
     report.write(folder)
     return list(rows.values())
-
-
-def _run_cells(
-    cells: list[Cell], folder: Path, jobs: int | None, given: dict[str, Any]
-) -> Generator[tuple[Cell, str], None, None]:
-    """Each job is a process of its own, so one that runs out of memory fails one run alone."""
-    configs = [cell.config for cell in cells if cell.config]
-    # A language model fills the memory, and keeps every core busy by itself.
-    is_heavy = any(config.task.is_large for config in configs)
-    jobs = min(jobs or (1 if is_heavy else parallel.count()), len(cells))
-    threads = str(max(1, parallel.count() // max(1, jobs)) if is_heavy else 1)
-    limits = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], threads)
-    queue, idle = cells[::-1], list[Any]()
-    busy: dict[Future[str], tuple[Cell, Any]] = {}
-    try:
-        while queue or busy:
-            while queue and len(busy) < jobs:
-                job = idle.pop() if idle else loky.ProcessPoolExecutor(1, env=limits)
-                cell = queue.pop()
-                place = _place(folder, cell).resolve()
-                busy[job.submit(_run_cell, cell.config, place, given)] = cell, job
-            for future in wait(busy, return_when=FIRST_COMPLETED).done:
-                cell, job = busy.pop(future)
-                if isinstance(future.exception(), BrokenExecutor):
-                    yield cell, "Its process died, as one does when memory runs out."
-                else:
-                    idle.append(job)
-                    error = future.exception()  # As when an object cannot be sent to the process.
-                    yield cell, explain(error) if isinstance(error, Exception) else future.result()
-    finally:
-        for job in (*idle, *(job for _, job in busy.values())):
-            job.shutdown(kill_workers=True)
-
-
-def _run_cell(config: Config, place: Path, given: dict[str, Any]) -> str:
-    """Runs in a worker process. Returns why the run failed, or an empty string."""
-    from sealfed.runtime.simulation import federation
-
-    parallel.end_with_parent()
-    logging.getLogger("sealfed").setLevel(logging.ERROR)
-    try:
-        # The first optimiser in a process costs seconds of imports, which are no part of a run.
-        import torch._dynamo  # noqa: F401
-
-        federation.run(config, out=place, resume=True, **given)
-    except Exception as error:
-        return explain(error)
-    shutil.rmtree(place / "checkpoint")
-    return ""
 
 
 def _place(folder: Path, cell: Cell) -> Path:
