@@ -161,8 +161,12 @@ def check_run(federation, watched, absence):
         (6, "wait", "ckks"),
     ],
 )
-def test_whatever_fails_each_round_that_stands_is_exact(watched, seed, absence, protection):
+def test_whatever_fails_each_round_that_stands_is_exact(
+    watched, monkeypatch, seed, absence, protection
+):
     dice = random.Random(seed)
+    for limit in ("_MOST_ATTEMPTS", "_MOST_FAILURES"):
+        monkeypatch.setattr(server_run, limit, 1000)
 
     def fate(federation, name, message):
         stage = federation.stage[0] if federation.stage else "check"

@@ -130,9 +130,10 @@ class ServerRun:
             except (FederationError, UpdateError) as error:
                 if isinstance(error, MostAbstained) and self._go_back(error):
                     return None
-                failures += not isinstance(error, MembersAway)
+                is_failure = not isinstance(error, MembersAway)
+                failures += is_failure
                 # A site that refuses its part in the opening's statistics has exited.
-                is_refused = failures and self._round < 0 and self._coordinator.members
+                is_refused = is_failure and self._round < 0 and self._coordinator.members
                 # Any site that finished the round must go back to before it.
                 self._attendance.refresh(again=True)
                 if is_refused or failures == _MOST_FAILURES or attempt == _MOST_ATTEMPTS:
@@ -196,7 +197,8 @@ class ServerRun:
     def _greet(self, sites: list[str]) -> set[str]:
         facts = {"round": self._round, "is_recovering": self._is_recovering, "terms": self._terms}
         admitted = self._coordinator.greet(sites, self._facts["run"], facts)
-        if late := sorted(admitted - set(self._expected())):
+        late = [] if self._may_change else sorted(admitted - set(self._expected()))
+        if late:
             reason = f"The run's members were fixed before this site joined.{self._remedy()}"
             self._stop(late, reason)
         return admitted.difference(late)
