@@ -20,6 +20,12 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    load_der_private_key,
+)
 from threadpoolctl import threadpool_limits
 
 from sealfed.base import parallel
@@ -155,9 +161,11 @@ class _KeyPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Private keys refuse to be pickled, as they should anywhere but in a simulation."""
 
     def reducer_override(self, value: Any) -> Any:
-        for kind in (Ed25519PrivateKey, X25519PrivateKey):
-            if isinstance(value, kind):
-                return kind.from_private_bytes, (value.private_bytes_raw(),)
-        if isinstance(value, MLKEM768PrivateKey):
-            return MLKEM768PrivateKey.from_seed_bytes, (value.private_bytes_raw(),)
+        if isinstance(value, Ed25519PrivateKey | X25519PrivateKey | MLKEM768PrivateKey):
+            form = Encoding.DER, PrivateFormat.PKCS8, NoEncryption()
+            return _private_key, (value.private_bytes(*form),)
         return super().reducer_override(value)
+
+
+def _private_key(der: bytes) -> Any:
+    return load_der_private_key(der, None)
