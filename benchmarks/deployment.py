@@ -1,6 +1,6 @@
 """Real federations on loopback with TLS, beside Flower's SecAgg+. Training is a random change.
 
-python benchmarks/deployment.py [overhead] [middling] [large] [secagg] [upload]
+python benchmarks/deployment.py [overhead] [comeback] [middling] [large] [secagg] [upload]
 """
 
 import json
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -55,22 +56,26 @@ def peak_of(process):
     return usage.ru_maxrss / 1024
 
 
+def study(folder, values, sites, protection, rounds):
+    (folder / "study.py").write_text(STUDY.format(values=values))
+    (folder / "rows.csv").write_text("x,label\n" + "0,a\n1,b\n" * 10)
+    settings = {"rounds": rounds, "protection": {"name": protection}}
+    settings["model"] = {"name": f"{folder}/study.py:Model"}
+    settings["method"] = {"name": f"{folder}/study.py:changed"}
+    return provision(folder, sites, settings)
+
+
+def join(folder, site):
+    data = "--data", folder / "rows.csv", "--allow-readable-updates"
+    return start("-m", "sealfed", "join", folder / "kits" / site, *data, "--out", folder / site)
+
+
 def federation(values, sites, protection, rounds):
     """The median round's seconds and bytes a value, and the peaks of the server and a site."""
     with tempfile.TemporaryDirectory() as place:
-        folder = Path(place)
-        (folder / "study.py").write_text(STUDY.format(values=values))
-        (folder / "rows.csv").write_text("x,label\n" + "0,a\n1,b\n" * 10)
-        settings = {"rounds": rounds, "protection": {"name": protection}}
-        settings["model"] = {"name": f"{folder}/study.py:Model"}
-        settings["method"] = {"name": f"{folder}/study.py:changed"}
-        kits = provision(folder, sites, settings)
+        kits = study(folder := Path(place), values, sites, protection, rounds)
         server = start("-m", "sealfed", "serve", kits.pop("server"), "--out", folder / "server")
-        data = "--data", folder / "rows.csv", "--allow-readable-updates"
-        members = [
-            start("-m", "sealfed", "join", kit, *data, "--out", folder / s)
-            for s, kit in kits.items()
-        ]
+        members = [join(folder, site) for site in kits]
         peaks = peak_of(server), max(map(peak_of, members))
         lines = list(map(json.loads, (folder / "server/rounds.jsonl").read_text().splitlines()))
     seconds, up, down = (
@@ -80,11 +85,36 @@ def federation(values, sites, protection, rounds):
 
 
 def overhead():
-    for protection in ("ckks", "none"):
+    for protection in ("ckks", "secagg", "none"):
         seconds = federation(2, 4, protection, 20)[0]
         print(
             f"A round with nothing to send, four sites, {protection}: {seconds:.2f} s", flush=True
         )
+
+
+def comeback():
+    """A site is killed in mid-run. It logs its start once it has its imports and its data."""
+    with tempfile.TemporaryDirectory() as place:
+        kits = study(folder := Path(place), 2, 4, "ckks", 12)
+        server = start("-m", "sealfed", "serve", kits.pop("server"), "--out", folder / "server")
+        members = {site: join(folder, site) for site in kits}
+        while (
+            not (folder / "server/run.log").exists()
+            or sealfed.status(folder / "server")["round"] < 3
+        ):
+            time.sleep(0.05)
+        members["s0"].kill()
+        members["s0"].wait()
+        launched, members["s0"] = time.time(), join(folder, "s0")
+        for process in (server, *members.values()):
+            peak_of(process)
+        lines = (folder / "s0/run.log").read_text().splitlines()
+    started, back = (
+        datetime.fromisoformat([line for line in lines if words in line][-1].split()[0]).timestamp()
+        for words in ("starts as", "Joined as")
+    )
+    print(f"A killed site starts up in {started - launched:.1f} s", end="")
+    print(f", and is back {back - started:.2f} s after that", flush=True)
 
 
 def middling():
@@ -179,5 +209,5 @@ def upload():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["overhead", "large", "upload", "secagg"]:
+    for part in sys.argv[1:] or ["overhead", "comeback", "large", "upload", "secagg"]:
         globals()[part]()

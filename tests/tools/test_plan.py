@@ -1,6 +1,7 @@
 """A plan against the run that it plans."""
 
 import json
+from collections import Counter
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ import sealfed
 from sealfed import Config
 from sealfed.cli import app
 from sealfed.tools.plan import outline
+from sealfed.tools.plan.link import Link
 
 DIGITS = {"rounds": 3, "data": {"path": "sklearn://digits", "split": "iid", "sites": 4}}
 
@@ -109,3 +111,18 @@ def test_the_command_trains_and_writes_nothing(tmp_path, monkeypatch):
     assert own["seconds_on_the_wire"] == pytest.approx(
         (plan["bytes_up"] + plan["bytes_down"]) / 1e6
     )
+
+
+@pytest.mark.parametrize("protection", ["secagg", "none"])
+def test_latency_costs_two_round_trips_for_each_message_of_a_real_round(protection, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Link, "seconds", lambda link, cost, sites: seen.append(cost) or 0.0)
+    settings = Config.load(None, ["rounds=2", "data.sites=3", f"protection.name={protection}"])
+    rows = sealfed.plan(settings)["protections"]
+    [cost] = (cost for cost, row in zip(seen, rows, strict=True) if row["configured"])
+    monkeypatch.undo()
+    # The round's own message and the list of members come before the totals.
+    messages = sealfed.run(settings).rounds[-1]["sums"] + 2
+    assert cost["exchanges"] == 3 * messages
+    delay = Link(1e9, latency=100, loss=0).seconds(Counter(exchanges=cost["exchanges"]), 3)
+    assert delay == pytest.approx(0.2 * messages)

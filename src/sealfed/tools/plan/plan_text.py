@@ -47,7 +47,6 @@ def protections(plan: Plan) -> list[dict[str, str]]:
             "Run, down": decimal(each["bytes_down"]),
             "Time": _duration(each["seconds"]),
             "Wire": _duration(each["seconds_on_the_wire"]),
-            "A round, deployed": _duration(each["seconds_a_round"]),
             "Error": _error(each),
             "Security": f"{each['security_bits']} bits" if each["security_bits"] else "none",
         }
@@ -56,10 +55,15 @@ def protections(plan: Plan) -> list[dict[str, str]]:
 
 
 def notes(plan: Plan) -> list[str]:
+    rounds: dict[str, float] = {}
+    for each in plan["protections"]:
+        rounds.setdefault(each["name"], each["seconds_a_round"])
+    deployed = ", ".join(f"{_duration(seconds)} under {name}" for name, seconds in rounds.items())
     found = [
         f"* as configured. Time is an estimate for this machine, with {plan['workers']} worker(s).",
         f"Wire is the time that the bytes take at {plan['bandwidth']:g} Mbit/s through the server.",
-        f"A deployed round also has {plan['latency']:g} ms of latency and {plan['loss']:g}% loss.",
+        f"Deployed, with {plan['latency']:g} ms of latency and {plan['loss']:g}% loss, a round "
+        f"takes {deployed}.",
         "The error of ckks is a share of each update, and that of ckks-classic is for each value.",
     ]
     classics = [each for each in plan["protections"] if "primes" in each]
