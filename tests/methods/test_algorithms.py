@@ -1,4 +1,4 @@
-"""FedProx, SCAFFOLD, the server optimisers and `pooled`, by hand and against other implementations.
+"""FedProx, SCAFFOLD, the server optimisers, `pooled` and `finetune-cv`.
 
 The cases by hand are those of test_methods.py: w starts at 0, site a has one example with target 2
 and site b three with target 6, and a step takes w halfway to the target.
@@ -13,6 +13,8 @@ from torch import nn
 
 import sealfed
 from sealfed import ConfigError
+from sealfed.data import holdout
+from sealfed.data.examples import InMemory
 from sealfed.runtime.deploy import kits
 
 
@@ -188,3 +190,49 @@ def test_plan_knows_the_bytes(method):
     settings = config(method, "none", 1, data=data, train={"steps": 1})
     sent = sealfed.run(settings).summary["bytes_up"]
     assert sealfed.plan(settings)["bytes_up"] == pytest.approx(sent, rel=0.02)
+
+
+def one_site_apart(own, options=None, **settings):
+    """The global w is near 0, since the other sites are large. Site a has its `own` targets."""
+
+    def rows(targets):
+        return (torch.ones(len(targets), 1), torch.tensor(targets)), None
+
+    sites = {"a": rows(own), "b": rows([0.0] * 800), "c": rows([0.0] * 800)}
+    train = {"lr": 0.5, "batch_size": 1000}
+    settings = {"rounds": 1, "train": train, "protection": {"name": "none"}} | settings
+    result = sealfed.run(settings, model=Number, sites=sites, loss=half_square, **options or {})
+    return result, result.state_dict()["w"].item(), result.state_dict("a")["w"].item()
+
+
+def test_by_default_a_site_that_differs_fine_tunes_all_the_way():
+    result, start, tuned = one_site_apart([4.0] * 4)
+    assert result.summary["method"] == "finetune-cv"
+    left = np.prod([1 - min(0.5, 0.05 * 1.25**number) for number in range(20)])
+    assert tuned == pytest.approx(4 - left * (4 - start), abs=1e-5)
+
+
+@pytest.mark.parametrize("own", [[9.0, -1.0, -3.0, -5.0], [4.0] * 3, [4.0]])
+def test_a_site_with_only_noise_or_too_few_rows_to_tell_keeps_the_global_model(own):
+    """Any two halves of the first have opposite means, so what one learns harms the other."""
+    _, start, tuned = one_site_apart(own)
+    assert tuned == start
+
+
+def test_halves_keep_a_groups_rows_together():
+    groups = torch.tensor([70, 3, 3, 70, 12, 5, 12, 3])
+    first, second = holdout.halves(InMemory(groups, groups), groups)
+    assert len(first) + len(second) == 8
+    assert [len(half.targets().unique()) for half in (first, second)] == [2, 2]
+
+
+def test_under_differential_privacy_nothing_is_validated():
+    assert sealfed.Config(privacy={"epsilon": 1.0}).method.name == "ditto"
+    with pytest.raises(ConfigError, match="no ε would hold"):
+        config("finetune-cv", privacy={"epsilon": 1.0})
+
+
+def test_a_run_that_began_with_ditto_as_its_default_resumes_with_it(tmp_path):
+    one_site_apart([4.0], method={"name": "ditto"}, options={"out": tmp_path})
+    result, *_ = one_site_apart([4.0], rounds=2, options={"out": tmp_path, "resume": True})
+    assert result.summary["method"] == "ditto"

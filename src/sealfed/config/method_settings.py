@@ -30,7 +30,7 @@ class MethodSettings(Section):
 
     model_config = pydantic.ConfigDict(defer_build=True)  # Only `method_table` is ever validated.
 
-    name: Annotated[str, pydantic.AfterValidator(_known_method)] = "ditto"
+    name: Annotated[str, pydantic.AfterValidator(_known_method)] = "finetune-cv"
     options: dict[str, Any] = {}
     server_optimizer: Literal["none", "momentum", "adam", "yogi"] = "none"
     server_lr: pydantic.PositiveFloat | None = None

@@ -24,6 +24,7 @@ METHODS = {
     "fedprox": "sealfed.methods.fedprox",
     "scaffold": "sealfed.methods.scaffold",
     "finetune": "sealfed.methods.finetune",
+    "finetune-cv": "sealfed.methods.finetune_cv",
     "fedper": "sealfed.methods.fedper",
     "ditto": "sealfed.methods.ditto",
     "nbafl": "sealfed.methods.nbafl",

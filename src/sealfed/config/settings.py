@@ -322,7 +322,12 @@ class Config(Section):
         if _given(settings, "data", "time") and not model:
             settings, model = merged(settings, {"model": {"name": "cox"}}), "cox"
         task = registry.task_of(model, method, _given(settings, "model", "tune"))
-        return merged(task.defaults, settings) | task.fixed if task else settings
+        settings = merged(task.defaults, settings) | task.fixed if task else settings
+        privacy = settings.get("privacy")
+        privacy = dict(privacy) if isinstance(privacy, dict | PrivacyConfig) else {}
+        if privacy.get("epsilon") or privacy.get("noise"):  # The usual default would void ε.
+            settings = merged({"method": {"name": "ditto"}}, settings)
+        return settings
 
     @pydantic.model_validator(mode="after")
     def _sections_are_compatible(self) -> Self:
@@ -356,6 +361,11 @@ class Config(Section):
             raise ValueError(
                 f"{name} reads the data without noise to choose what to hide, so no ε would "
                 "hold. Use a method that encrypts everything, or remove [privacy]."
+            )
+        if self.privacy.on and method.validates:
+            raise ValueError(
+                f"{name} reads the data without noise to choose how long to train, so no ε would "
+                "hold. Use ditto or finetune, or remove [privacy]."
             )
         if self.privacy.on and method.pools:
             raise ValueError(

@@ -25,6 +25,15 @@ def divided(sites: dict[str, SiteData], config: Config) -> list[dict[str, SiteDa
     return [dict(zip(sites, parts, strict=True)) for parts in zip(*by_site, strict=True)]
 
 
+def halves(examples: Examples, groups: torch.Tensor | None) -> list[Examples]:
+    """Two random halves, each in a random order. A group's examples stay together."""
+    order = torch.randperm(len(examples))
+    numbers = torch.arange(len(order))
+    if groups is not None:
+        numbers = groups[order].unique(return_inverse=True)[1]  # A group's number is random too.
+    return [examples.subset(order[numbers % 2 == half]) for half in range(2)]
+
+
 def _with_validation(site: SiteData, name: str, config: Config) -> SiteData:
     """Move eval.validation_share of the training examples aside. Some are always left."""
     if not (share := config.eval.validation_share):

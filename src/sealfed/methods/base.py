@@ -42,6 +42,7 @@ class SiteResources:
     trainer: Trainer
     account: Account  # Of the privacy budget that this site has spent.
     secret: Callable[[str], bytes]  # For a purpose, 32 bytes that all sites and no server know.
+    groups: torch.Tensor | None = None  # With data.group, a number for each example's group.
     # For a method that `pools`: the latest model by its round. The process's sites share this dict.
     pooled_model: dict[int, Tensors] = field(default_factory=dict)
 
@@ -238,6 +239,7 @@ class Method:
         trains: Whether it needs a whole model or a LoRA adapter, takes either, or fits a
             regression exactly.
         pools: Whether a site's `data` is the rows of all sites, which needs a simulation.
+        validates: Whether it scores models on the training rows, which DP-SGD does not cover.
         trains_first: Whether a round trains before its first request. An audit then knows from
             the seed which rows were used.
         turning_points: `turning_points(settings)` lists the rounds that work otherwise than the
@@ -255,6 +257,7 @@ class Method:
     adds_noise: bool = False
     _: KW_ONLY
     begin: RoundFunction | None = field(default=None, metadata=_TRAIT)
+    validates: bool = field(default=False, metadata=_TRAIT)
     pools: bool = field(default=False, metadata=_TRAIT)
     settings: type[MethodSettings] = field(default=MethodSettings, metadata=_TRAIT)
     trains: Literal["model", "adapter", "either", "regression"] = field(

@@ -14,7 +14,7 @@ from sealfed.base.arrays import Tensors
 from sealfed.config.method_settings import MethodSettings
 
 _FIRST, _SECOND = "server_optimizer/m/", "server_optimizer/v/"
-_DEFAULT_LR = {"none": 1.0, "momentum": 1.0, "adam": 0.03, "yogi": 0.01}
+_DEFAULT_LR = {"none": 1.0, "momentum": 1.0, "adam": 0.03, "yogi": 0.03}
 
 
 def step(

@@ -37,7 +37,7 @@ _OUTPUTS = (
 )
 _LONGEST_NAME = 200
 # What runs used before these settings had defaults that depend on the study.
-_FIRST_MIN_SITES, _FIRST_SPLIT = 2, "position"
+_FIRST_MIN_SITES, _FIRST_SPLIT, _FIRST_METHOD = 2, "position", "ditto"
 _FIRST_NOTE = "# Given from Python, in place of the settings: "  # Where release 0.1 lists them.
 
 
@@ -80,6 +80,9 @@ class RunFolder:
         if not self.resumes or not (self.path / CONFIG).exists():
             return config
         stored = loading.read(self.path / CONFIG)
+        if stored.get("method", {}).get("name") == _FIRST_METHOD:
+            is_named = "name" in config.method.model_fields_set
+            config = config if is_named else config.updated("method", name=_FIRST_METHOD)
         split_by = stored.get("data", {}).get("split_by", _FIRST_SPLIT)
         return config.with_defaults(stored.get("min_sites", _FIRST_MIN_SITES), split_by)
 

@@ -156,6 +156,7 @@ class SiteTraining:
                 trainer=study.trainer,
                 account=Account(self.spending, self.name, steps_planned),
                 secret=self.secret,
+                groups=self.data.groups,
                 pooled_model=self.pooled_model,
             ),
         )
