@@ -1,4 +1,4 @@
-"""Every method on FEMNIST, and the bytes of a recorded run of LEAF's model.
+"""FedAvg on FEMNIST under each protection, and the bytes of a recorded run of LEAF's model.
 
 python benchmarks/femnist.py PATH/femnist.parquet
 """
@@ -13,37 +13,22 @@ import torch
 import sealfed
 
 CONFIG = Path(__file__).parents[1] / "examples/femnist.toml"
-CASES = [
-    ("fedavg", "none"),
-    ("fedavg", "ckks"),
-    ("fedavg", "ckks-classic"),
-    ("local", "ckks"),
-    ("finetune", "ckks"),
-    ("fedper", "ckks"),
-    ("ditto", "ckks"),
-]
+PROTECTIONS = ["none", "ckks", "ckks-classic"]
 
 
 def run(path, *overrides, **options):
     return sealfed.run(sealfed.Config.load(CONFIG, [f"data.path={path}", *overrides]), **options)
 
 
-def accuracy(summaries, kind):
-    each = [100 * summary[kind]["accuracy"] for summary in summaries if summary[kind]]
-    return f"{mean(each):.1f} ({', '.join(f'{value:.1f}' for value in each)})" if each else ""
-
-
-def compare_methods(path, seeds):
-    print("| Method | Protection | Global % | Personal % | Values shared | MB up | Seconds |")
-    print("|---|---|---|---|--:|--:|--:|")
-    for method, protection in CASES:
-        case = f"method.name={method}", f"protection.name={protection}"
+def compare_protections(path, seeds):
+    print("| Protection | Accuracy of `fedavg`, % | MB up |\n|---|---|--:|")
+    for protection in PROTECTIONS:
+        case = "method.name=fedavg", f"protection.name={protection}"
         runs = [run(path, *case, f"seed={seed}").summary for seed in range(seeds)]
+        each = [100 * summary["global"]["accuracy"] for summary in runs]
         print(
-            f"| `{method}` | `{protection}` | {accuracy(runs, 'global')} "
-            f"| {accuracy(runs, 'personal')} | {runs[0]['shared_values']:,} "
-            f"| {mean(summary['bytes_up'] for summary in runs) / 1e6:,.0f} "
-            f"| {mean(summary['seconds']['total'] for summary in runs):.0f} |",
+            f"| `{protection}` | {mean(each):.1f} ({', '.join(f'{value:.1f}' for value in each)}) "
+            f"| {mean(summary['bytes_up'] for summary in runs) / 1e6:,.0f} |",
             flush=True,
         )
 
@@ -75,6 +60,6 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--recorded-rounds", type=int, default=10, help="each takes 1.1 GB of disk")
     options = parser.parse_args()
-    compare_methods(options.path, options.seeds)
+    compare_protections(options.path, options.seeds)
     repeat(options.path)
     recorded_bytes(options.path, options.recorded_rounds)
