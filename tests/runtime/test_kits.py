@@ -70,7 +70,7 @@ def federate(overrides=None, server=(), sites=SITES, **options):
     ("override", "message"),
     [
         ("train.lr=0.5", "train.lr is 0.5 here and 0.05 at other sites"),
-        ("method.name=fedavg", "method.name is 'fedavg' here and 'ditto' at other sites"),
+        ("method.name=fedavg", "method.name is 'fedavg' here and 'finetune-cv' at other sites"),
         ("data.ignore=ward", """the column "ward" is 'absent' here"""),
         ("protection.name=none", "protection.name is 'none' here and 'ckks' at the server"),
     ],

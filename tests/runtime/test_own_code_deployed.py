@@ -92,3 +92,19 @@ def test_a_site_with_another_loss_is_told():
     ended = federate(blobs(SITES), odd, loss=nn.CrossEntropyLoss())
     with pytest.raises(sealfed.ConfigError, match="the code of loss="):
         ended["west"].result()
+
+
+def test_scaffold_with_a_server_optimiser_deploys_from_each_sites_copy_of_a_warm_start():
+    data = blobs(SITES)
+    sealfed.run(QUICK, sites=data, out="earlier")
+    own = {
+        site: {"overrides": [f"model.warm_start={shutil.copytree('earlier/global', f'{site}-0')}"]}
+        for site in SITES
+    }
+    changes = ["method.name=scaffold", "method.server_optimizer=momentum", "train.batch_size=100"]
+    settings = sealfed.Config.changed(QUICK, [*changes, "model.warm_start=earlier"])
+    simulated = sealfed.run(settings, sites=data)
+    for given in own.values():
+        given["overrides"] += changes
+    deployed = federate(data, own)["west"].result()
+    torch.testing.assert_close(deployed.state_dict(), simulated.state_dict(), atol=1e-3, rtol=0)
