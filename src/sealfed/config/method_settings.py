@@ -34,7 +34,7 @@ class MethodSettings(Section):
     options: dict[str, Any] = {}
     server_optimizer: Literal["none", "momentum", "adam", "yogi"] = "none"
     server_lr: pydantic.PositiveFloat | None = None
-    server_momentum: float = pydantic.Field(default=0.9, ge=0, lt=1)
+    server_momentum: float | None = pydantic.Field(default=None, ge=0, lt=1)
     server_beta2: float = pydantic.Field(default=0.99, ge=0, lt=1)
     server_tau: pydantic.PositiveFloat = 0.001
 

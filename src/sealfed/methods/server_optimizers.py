@@ -25,6 +25,8 @@ def step(
 
     kind, beta1, beta2 = settings.server_optimizer, settings.server_momentum, settings.server_beta2
     lr = settings.server_lr or _DEFAULT_LR[kind]
+    if beta1 is None:  # Plain momentum lengthens the step by 1 / (1 - β), and 0.9 overshoots.
+        beta1 = 0.7 if kind == "momentum" else 0.9
     if kind == "none" and lr == 1:
         return shared | mean
     if kind == "adam":  # Flower's bias correction, which counts the first round as step 2.
