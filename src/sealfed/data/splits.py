@@ -19,8 +19,10 @@ _DIRICHLET_TRIES = 100
 
 def names_in(column: pd.Series) -> pd.Series:
     """Each row's site, or NaN. A "North" beside a "north" is more likely a typo than two sites."""
-    names = column.astype(str).str.strip().str.normalize("NFC")
-    names = names.where(column.notna() & (names != ""))
+    # Objects can be unhashable, and 1 and "1" among them are one name.
+    codes, distinct = pd.factorize(column.astype(str) if column.dtype == object else column)
+    names = pd.Series(distinct).astype(str).str.strip().str.normalize("NFC")
+    names = names.where(names != "")
     seen: dict[object, str] = {}
     values = sorted(names.dropna().unique())
     for value, number in zip(values, pd.to_numeric(values, errors="coerce"), strict=True):
@@ -30,7 +32,7 @@ def names_in(column: pd.Series) -> pd.Series:
                 f'Column "{column.name}" holds both "{other}" and "{value}". Spell them alike if '
                 "they mean the same, and further apart if they do not."
             )
-    return names
+    return names.reindex(codes).set_axis(column.index).rename(column.name)
 
 
 def file_names(table: pd.DataFrame) -> pd.Series:

@@ -120,8 +120,8 @@ class Analysis:
         constant = [each.column for each in self.inputs if not self.sds[each.place]]
         if constant and not (ridge and self.design.terms):
             raise DataError(
-                f"{listed(constant)} has the same value in every complete row, so it has no "
-                "effect to estimate. Add it to data.ignore."
+                f"All {rows:,} complete rows have the same value of {listed(constant)}, so there "
+                "is no effect to estimate. Add that to data.ignore."
             )
         counts = {}
         for each in self.inputs:

@@ -47,11 +47,13 @@ class CompleteCases(StatisticalData):
         self._has_quantity = self._family != "logistic"
         self._quantity = Column.of(self.pool.table, data.time or self._targets.name, data)
         self._lost: dict[str, dict[str, RowMask]] = {}
+        self._has_warned = False
 
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
         quantity = self._quantities()
         features, unused, sites = yield from self._agree_on_columns(name)
         rows = self._complete(features, name)
+        self._warn_of_losses(features)
         fields, outcomes = yield from self._outcomes(name, rows, sites)
         if outcomes:
             rows = rows[self._targets.classes(outcomes)[rows] >= 0]
@@ -78,10 +80,10 @@ class CompleteCases(StatisticalData):
         scales = np.where(is_number & (sds[:-1] > 0), sds[:-1], 1)
         inputs -= centres
         inputs /= scales
-        # A site that checks its data alone gets a model of zeros, since its own rows may fit none.
         names = {column: each.names for column, each in levels.items()}
         chosen = terms.of(features, names, self._config.model.reference, strict=sites > 1)
         study = analysis.Analysis(self._config, schema, chosen, means, sds, centres, scales, sites)
+        # A site that checks its data alone gets a model of zeros, since its own rows may fit none.
         found = study.unfitted()
         if sites > 1:
             lost = len(self.pool.sites[name][0]) - len(rows)
@@ -160,7 +162,7 @@ class CompleteCases(StatisticalData):
             )
 
     def _complete(self, features: Sequence[Feature], name: str) -> Indices:
-        rows = self.pool.sites[name][0]
+        rows = np.sort(self.pool.sites[name][0])  # In order, they are read much faster.
         kept = rows[~np.any([lost[rows] for lost in self._losses(features).values()], 0)]
         if not len(kept):
             raise DataError(
@@ -193,18 +195,22 @@ class CompleteCases(StatisticalData):
         return ", ".join(f'"{name}" ({shares[name]:.0%})' for name in worst) or "none"
 
     def _warn_of_losses(self, features: Sequence[Feature]) -> None:
-        size = len(self.pool.table)
-        if self.left_out[INCOMPLETE] > _LARGE_LOSS * size:
+        """Once, and before the fit, since the loss may be why it fails."""
+        if self._has_warned:
+            return
+        self._has_warned, size = True, len(self.pool.table)
+        incomplete, rare = self._losses(features).values()
+        if incomplete.sum() > _LARGE_LOSS * size:
             log.warning(
                 "%d of %d rows lack a value and are left out. Most often missing: %s.",
-                *(self.left_out[INCOMPLETE], size, self._most_missing(features, np.arange(size))),
+                *(incomplete.sum(), size, self._most_missing(features, np.arange(size))),
             )
-        if self.left_out[_RARE]:
-            rare = [f.name for f in features if has_levels(f) and RARE in self._level_codes(f)]
+        if (rare := rare & ~incomplete).any():
+            columns = [f for f in features if has_levels(f) and RARE in self._level_codes(f)[rare]]
             log.warning(
                 "%d row(s) are left out, since their value of %s is too rare to leave a site. "
                 "To keep them, list all the column's values in data.levels.",
-                *(self.left_out[_RARE], listed(rare)),
+                *(rare.sum(), listed([feature.name for feature in columns])),
             )
 
     def _without_empty_levels(
@@ -216,13 +222,17 @@ class CompleteCases(StatisticalData):
             if feature.values
             for count in np.bincount(self._level_codes(feature)[rows], None, len(feature.values))
         ]
-        counts = iter((yield from secure_sums.total(own)))
+        counts = iter((yield from secure_sums.total(own, whole=True)))
         return [replace(f, values=[v for v in f.values if next(counts) > 0.5]) for f in features]
 
     def _encoded(self, features: Sequence[Feature], rows: Indices) -> Floats:
         """As `TabularInputs.encoded`, in double precision, for complete rows."""
-        columns: list[Any] = [self._inputs.numbers(f)[rows] for f in features if not f.values]
+        encoded = np.empty((sum(len(feature.values) or 1 for feature in features), len(rows)))
+        columns = iter(encoded)
+        for feature in (each for each in features if not each.values):
+            next(columns)[:] = self._inputs.numbers(feature)[rows]
         for feature in (each for each in features if each.values):
             codes = self._level_codes(feature)[rows]
-            columns += [codes == level for level in range(len(feature.values))]
-        return np.array(columns, np.float64).T
+            for level in range(len(feature.values)):
+                next(columns)[:] = codes == level
+        return encoded.T

@@ -7,7 +7,7 @@ import numpy as np
 
 from sealfed.base.arrays import Floats
 from sealfed.data.cells import Indices
-from sealfed.statistics.likelihoods import Derivatives, Likelihood
+from sealfed.statistics.likelihoods import Derivatives, Likelihood, weighted_products
 
 
 def partial_likelihood(x: Floats, time: Floats, event: Floats) -> Likelihood:
@@ -37,9 +37,9 @@ def partial_likelihood(x: Floats, time: Floats, event: Floats) -> Likelihood:
         hazard = np.bincount(last_at_risk, 1 / totals, len(x))[::-1].cumsum()[::-1]
         hazard[events] -= np.add.reduceat(removed / totals, first)[tie]
         expected = risk[:, 0] * hazard
-        weighted = x * np.sqrt(expected)[:, None]
+        information = weighted_products(x, expected) - means.T @ means
         total = float(linear[events].sum() - np.log(totals).sum())
-        return Derivatives(total, (event - expected) @ x, weighted.T @ weighted - means.T @ means)
+        return Derivatives(total, (event - expected) @ x, information)
 
     return at
 

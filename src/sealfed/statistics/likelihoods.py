@@ -9,6 +9,8 @@ from scipy import optimize, special
 
 from sealfed.base.arrays import Floats
 
+_BLOCK = 2048
+
 
 class Derivatives(NamedTuple):
     """Each part adds up over the sites."""
@@ -90,8 +92,16 @@ def site_effect(family: Family, y: Floats, linear: Floats) -> float | None:
         return float(optimize.brentq(score, low, high, xtol=1e-14, maxiter=1000))
 
 
+def weighted_products(x: Floats, weights: Floats) -> Floats:
+    """xᵀ diag(weights) x, in blocks of rows that stay in the processor's cache."""
+    total, roots = np.zeros((x.shape[1], x.shape[1])), np.sqrt(weights)[:, None]
+    for start in range(0, len(x), _BLOCK):
+        block = x[start : start + _BLOCK] * roots[start : start + _BLOCK]
+        total += block.T @ block
+    return total
+
+
 def _derivatives(family: Family, x: Floats, y: Floats, linear: Floats) -> Derivatives:
     mean = family.mean(linear)
-    weighted = x * np.sqrt(family.variance(mean))[:, None]
     total = float(family.log_density(y, linear).sum())
-    return Derivatives(total, (y - mean) @ x, weighted.T @ weighted)
+    return Derivatives(total, (y - mean) @ x, weighted_products(x, family.variance(mean)))
