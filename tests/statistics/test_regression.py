@@ -317,3 +317,13 @@ def test_a_file_of_the_users_is_not_replaced_by_a_table(tmp_path):
     with pytest.raises(ConfigError, match=r"survival.csv is not part of a run"):
         fit(tmp_path, patients("cox"), "cox", out=tmp_path)
     assert (tmp_path / "survival.csv").read_text() == "mine"
+
+
+def test_a_site_that_is_left_out_is_scored_by_the_others_fit(tmp_path):
+    table = patients("linear")
+    summary = fit(tmp_path, table, "linear", more={"eval": {"leave_one_site_out": True}}).summary
+    new = table[table.site == "b"].dropna()
+    errors = (
+        pooled(table[table.site != "b"], "linear").predict(sm.add_constant(design(new))) - new.y
+    )
+    assert summary["leave_one_site_out"]["b"]["rmse"] == pytest.approx((errors**2).mean() ** 0.5)

@@ -17,6 +17,12 @@ def tables(summary: Record) -> Iterator[list[dict[str, str]]]:
         yield coefficients(summary)
 
 
+def title(summary: Record) -> str | None:
+    if fit := summary.get("fit"):
+        return f"{fit['model'].capitalize()} regression"
+    return "A cohort table" if "cohort" in summary else None
+
+
 def effect_name(model: str) -> str:
     return RATIOS.get(model, "coefficient").replace("_", " ").capitalize()
 
@@ -32,11 +38,7 @@ def effect_text(row: Record, model: str) -> str:
     """With enough digits to tell the interval's ends apart."""
     value, low, high = effect(row, model)
     digits = next((n for n in range(3, 9) if high - low >= 10.0 ** (2 - n) * abs(value) / 2), 3)
-    return (
-        "{:#.{n}g} ({:#.{n}g} to {:#.{n}g})".format(value, low, high, n=digits)
-        .replace(". ", " ")
-        .replace(".)", ")")
-    )
+    return "{} ({} to {})".format(*(_significant(x, digits) for x in (value, low, high)))
 
 
 def coefficients(summary: Record) -> list[dict[str, str]]:
@@ -113,6 +115,11 @@ def cohort_lines(rows: Sequence[Record]) -> dict[str, dict[str, str]]:
     return lines
 
 
+def _significant(value: float, digits: int = 3) -> str:
+    is_whole = 10 ** (digits - 1) - 0.05 <= abs(value) < 1e9
+    return f"{value:,.0f}" if is_whole else f"{value:#.{digits}g}"
+
+
 def _count(count: int | None) -> str:
     return SUPPRESSED if count is None else f"{count:,}"
 
@@ -120,7 +127,7 @@ def _count(count: int | None) -> str:
 def _filled(form: str, *values: Any) -> str:
     if None in values:
         return SUPPRESSED
-    return form.format(*(f"{v:,.0f}" if 100 <= abs(v) < 1e9 else f"{v:.3g}" for v in values))
+    return form.format(*(f"{v:,.0f}" if v % 1 == 0 else _significant(v) for v in values))
 
 
 def _p_value(p: float | None) -> str:

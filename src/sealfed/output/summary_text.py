@@ -18,7 +18,8 @@ def of_run(summary: Mapping[str, Any]) -> Rows:
     """A server's summary, like one from an earlier release, has only some of these."""
     method = f"{summary['method']}, " if summary["method"] else ""
     yield "Method", f"{method}protection {summary['protection']}"
-    yield "Federation", f"{summary['sites']} sites, {summary['rounds']} rounds"
+    rounds = "1 round" if summary["rounds"] == 1 else f"{summary['rounds']} rounds"
+    yield "Federation", f"{summary['sites']} sites, {rounds}"
     if summary.get("smallest_sum"):
         yield "Smallest sum", f"{summary['smallest_sum']} sites"
     if summary.get("warning"):
@@ -89,7 +90,9 @@ def readable(summary: Mapping[str, Any]) -> str:
 
 def of_data(data: Mapping[str, Any], most_columns: int = 8, where: str = "") -> Rows:
     validation = f"{data['validation']:,} to validate, " if data.get("validation") else ""
-    yield f"Examples{where}", f"{data['train']:,} to train on, {validation}{data['test']:,} to test"
+    sizes = f"{data['train']:,} to train on, {validation}{data['test']:,} to test"
+    uses_all = data.get("is_exact") and not data["test"]
+    yield f"Examples{where}", f"{data['train']:,}" if uses_all else sizes
     for reason, count in data["left_out"].items():
         yield "Rows left out", f"{count:,}: {reason}"
     if data["label"] and not data.get("is_exact"):

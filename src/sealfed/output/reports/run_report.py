@@ -9,7 +9,7 @@ import numpy as np
 from markupsafe import Markup
 from rich.filesize import decimal
 
-from sealfed.output import scores, summary_text
+from sealfed.output import scores, statistics_text, summary_text
 from sealfed.output.reports import charts, page, statistics_report, validation
 from sealfed.output.reports.charts import GREEN, GREY, ORANGE, RED
 from sealfed.output.run_folder import CARD, REPORT, read_json, read_rounds
@@ -25,10 +25,11 @@ def write(folder: Path) -> Path:
     sites = {card["site"]: card["scores"] for card in cards if card.get("scores")}
     final = summary["personal"] or summary["global"] or {}
     metric = scores.headline(final.get)
+    name = statistics_text.title(summary) or summary["method"] or "The server"
     return page.write(
         folder / REPORT,
         "run.html",
-        title=f"{summary['method'] or 'The server'} under {summary['protection']}",
+        title=f"{name} under {summary['protection']}",
         tiles=_tiles(summary, metric),
         facts=[row for row in summary_text.of_run(summary) if row[0] != "Caution"],
         curves=_curves(rounds, scores.by_round(metric), final),
@@ -51,7 +52,7 @@ def write(folder: Path) -> Path:
 
 
 def _tiles(summary: Record, metric: str) -> list[tuple[str, str]]:
-    tiles = validation.tiles(summary, metric)
+    tiles = statistics_report.tiles(summary) + validation.tiles(summary, metric)
     if plaintext := summary.get("bytes_plaintext"):
         tiles.append((f"{summary['bytes_up'] / plaintext:.2f}×", "Plaintext's bytes, up"))
     if summary_text.is_encrypted(summary):

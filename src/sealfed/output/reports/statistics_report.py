@@ -39,6 +39,19 @@ def sections(summary: Record) -> dict[str, Any] | None:
     }
 
 
+def tiles(summary: Record) -> list[tuple[str, str]]:
+    """The counts that lead an exact study's report."""
+    if "tables" not in summary:
+        return []
+    fit = summary.get("fit", {})
+    counts = {
+        "Sites": summary["sites"],
+        "Complete rows": fit.get("rows"),
+        "Events": fit.get("events"),
+    }
+    return [(f"{count:,}", name) for name, count in counts.items() if count]
+
+
 def write_own(path: Path, site: str, own: Sequence[Record], total: Sequence[Record]) -> None:
     """A site's own column beside that of all sites. It is kept apart from the report."""
     here, everywhere = map(statistics_text.cohort_lines, (own, total))
