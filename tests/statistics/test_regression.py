@@ -168,6 +168,7 @@ def test_the_reference_level_and_the_event_can_be_chosen(tmp_path):
         ("linear", lambda t: 2 * t.age - t.dose, r'"odd" is collinear with "age", "dose"'),
         ("logistic", lambda t: (t.stage == "Early") * 1, r'"odd" is collinear with.*stage=Late'),
         ("cox", lambda t: (t.site == "a") * 1, r'"odd" does not vary within any site'),
+        ("logistic", lambda t: (t.site != "a") * 1, r'"odd" tells one site.*site_effects'),
         ("linear", lambda t: 0.1, r'same value of "odd"'),
         ("linear", lambda t: (t.index >= 448) * 1, r'Too few rows.*"odd"'),
     ],

@@ -61,6 +61,8 @@ class Analysis:
         fit: dict[str, Any] = {"rows": round(size), "left_out": round(lost)}
         fit["events"] = round(total) if self.schema.found["outcomes"] else None
         fit["caution"] = self._check(fit["rows"], fit["events"])
+        if design.has_intercept:
+            yield from self._require_no_site_indicator(x, fit["rows"])
         start = np.zeros(1 + len(design.terms))
         if family != "cox":
             start[0] = FAMILIES[family].link(total / size)
@@ -124,10 +126,9 @@ class Analysis:
                 "is no effect to estimate. Add that to data.ignore."
             )
         counts = {}
-        for each in self.inputs:
-            mean, sd = self.means[each.place], self.sds[each.place]
-            if 0 < mean < 1 and math.isclose(sd**2 * (rows - 1), mean * (1 - mean) * rows):
-                counts[f'the rarer value of "{each.name}"'] = round(rows * min(mean, 1 - mean))
+        for each in self._indicators(rows):
+            share = self.means[each.place]
+            counts[f'the rarer value of "{each.name}"'] = round(rows * min(share, 1 - share))
         count, what = rows, "complete rows"
         if events is not None:
             count, what = events, "events"
@@ -138,6 +139,28 @@ class Analysis:
         caution = size_checks.for_terms(count, what, columns, ridge)
         size_checks.for_groups(counts, config.data.min_category_rows, config.eval.folds)
         return caution
+
+    def _indicators(self, rows: int) -> list[Input]:
+        """The inputs that hold only 0 and 1, as their mean and deviation show."""
+        means, variances = self.means, self.sds**2 * (rows - 1) / rows
+        fits = (variances > 0) & np.isclose(variances, means * (1 - means), rtol=1e-9, atol=0)
+        return [each for each in self.inputs if fits[each.place]]
+
+    def _require_no_site_indicator(self, x: Floats, rows: int) -> Summing[None]:
+        """Its row of the Hessian would be one site's sums, and nobody else's."""
+        indicators = self._indicators(rows)
+        own = []
+        for each in indicators:
+            is_one = x[:, each.place] * self.scales[each.place] + self.centres[each.place] > 0.5
+            own.append([is_one.any(), not is_one.all()])
+        holders = np.rint((yield from secure_sums.total(own, whole=True)))
+        for each, sites in zip(indicators, holders, strict=True):
+            if sites.sum() == self.sites and sites.min() == 1:
+                raise DataError(
+                    f'"{each.name}" tells one site from the others, so its sums would be that '
+                    f'site\'s alone. Add "{each.column}" to data.ignore, and set '
+                    "model.site_effects = true."
+                )
 
     def _curves(
         self, y: Floats, levels: Mapping[str, Levels], rows: Indices

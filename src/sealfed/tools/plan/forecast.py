@@ -99,7 +99,7 @@ class _Forecast:
         [configured] = (each for each in protections if each["configured"])
         return {
             "method": config.method.name,
-            "model": study.config.model.name,
+            "model": study.config.model.name if config.task.has_model else None,
             "rounds": config.rounds,
             "sites": {name: len(site.train) for name, site in study.sites.items()},
             "min_sites": config.min_sites,

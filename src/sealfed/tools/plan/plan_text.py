@@ -13,7 +13,10 @@ Plan = Mapping[str, Any]
 
 def overview(plan: Plan) -> summary_text.Rows:
     sizes = plan["sites"].values()
-    yield "Study", f"{plan['method']} on {plan['model']}, {plan['rounds']} rounds"
+    if is_exact := plan["data"]["is_exact"]:
+        yield "Study", f"{plan['model'] or plan['method']}, by exact sums"
+    else:
+        yield "Study", f"{plan['method']} on {plan['model']}, {plan['rounds']} rounds"
     yield (
         "Sites",
         f"{len(sizes):,} of {min(sizes):,} to {max(sizes):,} examples: {listed(plan['sites'], 8)}",
@@ -24,7 +27,8 @@ def overview(plan: Plan) -> summary_text.Rows:
     yield from summary_text.of_data(plan["data"])
     yield from summary_text.of_disclosed(plan["disclosed"])
     clear = f", of which {plan['clear_values']:,} go in clear" * bool(plan["clear_values"])
-    yield "Values shared", f"{plan['shared_values']:,} a site and round{clear}"
+    if not is_exact:
+        yield "Values shared", f"{plan['shared_values']:,} a site and round{clear}"
     if size := plan["language"]:
         source = ", sized from its config alone" * size["from_config_alone"]
         yield "Model", f"{size['parameters']:,} parameters{source}"
@@ -47,7 +51,7 @@ def protections(plan: Plan) -> list[dict[str, str]]:
             "Run, down": decimal(each["bytes_down"]),
             "Time": _duration(each["seconds"]),
             "Wire": _duration(each["seconds_on_the_wire"]),
-            "Error": _error(each),
+            "Error": "none" if plan["data"]["is_exact"] else _error(each),
             "Security": f"{each['security_bits']} bits" if each["security_bits"] else "none",
         }
         for each in plan["protections"]
@@ -64,8 +68,12 @@ def notes(plan: Plan) -> list[str]:
         f"Wire is the time that the bytes take at {plan['bandwidth']:g} Mbit/s through the server.",
         f"Deployed, with {plan['latency']:g} ms of latency and {plan['loss']:g}% loss, a round "
         f"takes {deployed}.",
-        "The error of ckks is a share of each update, and that of ckks-classic is for each value.",
     ]
+    if plan["data"]["is_exact"]:
+        return [*found, "Nearly all the sums are in the opening and closing rounds."]
+    found.append(
+        "The error of ckks is a share of each update, and that of ckks-classic is for each value."
+    )
     classics = [each for each in plan["protections"] if "primes" in each]
     best = next((each["primes"] for each in classics if each["recommended"]), None)
     advice = f"the smallest are outer = {best[0]}, inner = {best[1]}" if best else "there are none"
