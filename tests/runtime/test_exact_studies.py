@@ -14,8 +14,11 @@ import pytest
 from test_deployment import free_address
 
 import sealfed
-from sealfed import FederationError
+from sealfed import DataError, FederationError
+from sealfed.data.agreement import secure_sums
+from sealfed.learning.task import SiteIdentity
 from sealfed.runtime.deploy import history
+from sealfed.runtime.study import prepare
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HOSPITALS = ["east", "north", "south", "west"]
@@ -80,6 +83,13 @@ def test_cox_goes_from_files_to_an_exported_model(example):
     assert (
         scores["rows"] == rows.smoker.count() == len(rows) - scores["left_out"]["a missing value"]
     )
+
+
+def test_a_sites_smallest_number_of_rows_counts_only_the_complete_ones(example):
+    config = sealfed.Config.load("survival.toml", ["data.path=survival/west.csv"])
+    draft = prepare(config, identity=SiteIdentity("west", HOSPITALS, min_rows=140))
+    with pytest.raises(DataError, match=r'134 complete row.*min_rows is 140.*"smoker"'):
+        secure_sums.alone(draft.local_data.agree("west", None))
 
 
 class Terminal(io.StringIO):

@@ -63,6 +63,7 @@ class SiteIdentity:
 
     name: str
     everyone: list[str]
+    min_rows: int = 1  # Its policy's, for a task that drops rows once the columns are agreed.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,7 @@ _LARGE_LOSS = 0.2  # Of the rows, above which the columns that cause it are name
 
 
 class CompleteCases(StatisticalData):
-    def __init__(self, config: Config, own: str | None) -> None:
+    def __init__(self, config: Config, own: str | None, min_rows: int) -> None:
         data, self._family = config.data, config.model.name or ""
         # A column with a reference level has levels, even if they are numbers.
         factors = [n for n in config.model.reference if loosely(n) != loosely(data.label_column)]
@@ -47,7 +47,7 @@ class CompleteCases(StatisticalData):
         self._has_quantity = self._family != "logistic"
         self._quantity = Column.of(self.pool.table, data.time or self._targets.name, data)
         self._lost: dict[str, dict[str, RowMask]] = {}
-        self._has_warned = False
+        self._min_rows, self._has_warned = min_rows, False
 
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
         quantity = self._quantities()
@@ -164,9 +164,10 @@ class CompleteCases(StatisticalData):
     def _complete(self, features: Sequence[Feature], name: str) -> Indices:
         rows = np.sort(self.pool.sites[name][0])  # In order, they are read much faster.
         kept = rows[~np.any([lost[rows] for lost in self._losses(features).values()], 0)]
-        if not len(kept):
+        if len(kept) < self._min_rows:
+            few = f"{len(kept)} complete row(s), and its policy's min_rows is {self._min_rows}"
             raise DataError(
-                f'Site "{name}" has no complete row. Most often missing there: '
+                f'Site "{name}" has {few if len(kept) else "no complete row"}. Most often missing: '
                 f"{self._most_missing(features, rows)}. Choose other columns in data.features."
             )
         return np.asarray(kept)

@@ -50,7 +50,8 @@ class RegressionTask(ExactTask):
         from sealfed.statistics.cases import CompleteCases
 
         self.require_files(inputs)
-        return PreparedTask(config, CompleteCases(config, inputs.own_name), _build)
+        min_rows = inputs.identity.min_rows if inputs.identity else 1
+        return PreparedTask(config, CompleteCases(config, inputs.own_name, min_rows), _build)
 
     def publish(
         self, schema: Schema, local_data: LocalData, folder: RunFolder | None

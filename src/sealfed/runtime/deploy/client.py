@@ -89,6 +89,7 @@ def join(
             on_round,
             accept_members,
             limits.min_sites,
+            limits.min_rows,
             **code,
         )
         if has_finished:

@@ -47,14 +47,15 @@ class DeployedSite:
         on_round: Callable[[dict[str, Any]], object] | None = None,
         accept_members: Collection[str] = (),
         min_sites: int = 2,
+        min_rows: int = 1,
         **code: Any,
     ) -> None:
-        """`data` and `code` are as `join` takes them. `min_sites` is from the site's policy."""
+        """`data` and `code` are as `join` takes them. The minimums are the site's policy's."""
         self._on_round = on_round
         self._history, self._accepted = kit.keys.file.with_suffix(history.SUFFIX), accept_members
         self._name, self._sites = kit.name, kit.sites
         self.config = self.settings(kit, data, config, overrides, folder)
-        identity, sites = SiteIdentity(kit.name, kit.sites), _own_entry(data, kit.name)
+        identity, sites = SiteIdentity(kit.name, kit.sites, min_rows), _own_entry(data, kit.name)
         self._draft = prepare(self.config, sites=sites, identity=identity, **code)
         self._draft.code_terms = compatibility.of_objects(**code)
         self._run_log = RunLog(folder)
