@@ -247,19 +247,23 @@ def audit(
     site: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the first.")] = None,
     round: Annotated[int | None, typer.Option(help="By default 1, or 2 for a new adapter.")] = None,
 ) -> None:
-    """Attack one recorded update as a curious server could, and list what was readable."""
+    """Attack one recorded update as the server and any colluders could, and list what leaked."""
     from sealfed.output import console
-    from sealfed.tools.audit import runner, verdict
+    from sealfed.tools.audit import collusion_verdict, runner, verdict
 
     terminal.show_log()
     with _plain_errors():
         found = runner.audit(folder, site=site, round=round)
     terminal.console().print(console.grid(verdict.inventory(found)), "")
-    if found["attacks"]:
-        terminal.echo(f"The update of {found['site']} in round {found['round']}:\n")
-        terminal.console().print(console.grid(verdict.scores(found)), "")
+    tables = {f"The update of {found['site']} in round {found['round']}": verdict.scores(found)}
+    if found["collusion"]:
+        tables |= collusion_verdict.tables(found["collusion"], found["site"])
+    for title, rows in tables.items():
+        if rows:
+            terminal.echo(f"{title}:\n")
+            terminal.console().print(console.grid(rows), "")
     terminal.echo(
-        "\n".join([found["verdict"], *found["notes"], f"That page and audit.json are in {folder}"])
+        "\n".join([found["verdict"], *found["notes"], f"audit.html and audit.json are in {folder}"])
     )
 
 

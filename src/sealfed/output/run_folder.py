@@ -23,6 +23,7 @@ CARD, CONFIG = "model.json", "config.toml"
 SPENDING, MEMBERS, REPORT = "privacy.jsonl", "members.json", "report.html"
 FINAL_STATE = "final-state.sfed"
 AUDIT, AUDIT_PAGE = "audit.json", "audit.html"
+COLLUSION = "collusion"
 
 _MADE_FROM_THE_RUN = ("summary.json", REPORT, AUDIT, AUDIT_PAGE)
 _OUTPUTS = (
@@ -32,6 +33,7 @@ _OUTPUTS = (
     "global",
     "sites",
     "transcript",
+    COLLUSION,
     "checkpoint",
     FINAL_STATE,
 )

@@ -14,6 +14,7 @@ from sealfed.protection.sums import Sum
 
 if TYPE_CHECKING:
     from sealfed.config.protections import ProtectionConfig
+    from sealfed.protection.encoding.layout import Layout
 
 T = TypeVar("T")
 Exchange = Generator[bytes, bytes, T]
@@ -36,6 +37,8 @@ class RoundContext:
     last_ranges: Mapping[str, Ranges] = field(default_factory=dict)
     timer: Timer = field(default_factory=Timer)
     ranges: dict[str, Ranges] = field(default_factory=dict)  # Of this round's means so far.
+    # For an observer: the layout of a mean's latest upload, and the lane at which it starts.
+    values_at: "tuple[Layout, int] | None" = None
 
     @property
     def sites(self) -> int:

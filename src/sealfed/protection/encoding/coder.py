@@ -52,6 +52,7 @@ class Coder:
         if is_steady:
             result = yield from self._mean_within(expected, steps, context)
         while result is None:
+            context.values_at = (steps.layout, 0) if steps.layout else None
             total = yield context.timer("encrypt", steps.upload, context.reply_id)
             result = context.timer("decrypt", steps.receive, total)
         assert steps.layout is not None
@@ -78,6 +79,7 @@ class Coder:
         guess = lay_out(context.reply_id, bounds=expected)
         runs = expected_ranges.encode(steps.update, steps.weight, guess)
         count = width.limbs * len(expected) + guess.lane_count
+        context.values_at = guess, count - guess.lane_count
         total = yield context.timer(
             "encrypt", self._channel.upload, runs, count, guess.fingerprint, guess.id, sites
         )

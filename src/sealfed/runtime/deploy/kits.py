@@ -152,6 +152,11 @@ def require_deployable(config: Config, sites: int) -> None:
         raise ConfigError(
             "protection.as_published gives wrong means on purpose, so it is for simulation."
         )
+    if config.audit.colluders:
+        raise ConfigError(
+            "audit.colluders writes sites' secrets and updates to disk, so it is for simulation. "
+            "Remove it from the config."
+        )
     if config.method.traits.pools:
         raise ConfigError(
             f"{config.method.name} trains on all sites' rows in one place, so it is for simulation."

@@ -19,6 +19,7 @@ from sealfed.learning.own_metrics import Metrics
 from sealfed.learning.supervised import Loss
 from sealfed.methods import MethodSource
 from sealfed.output.checkpoints import Checkpoint
+from sealfed.output.collusion_record import CollusionRecord
 from sealfed.output.run_folder import RunFolder, claimed
 from sealfed.output.run_log import RunLog
 from sealfed.protection.description import SiteSide
@@ -32,6 +33,7 @@ from sealfed.runtime import leave_one_out
 from sealfed.runtime.local_site import LocalSite
 from sealfed.runtime.result import Result
 from sealfed.runtime.resume import require_same_arguments, require_same_terms
+from sealfed.runtime.simulation import colluders
 from sealfed.runtime.simulation.site_group import Recipe
 from sealfed.runtime.simulation.workers import WorkerLost, WorkerPool
 from sealfed.runtime.site_host import SiteHost, common_state, deterministic
@@ -70,7 +72,8 @@ def run(
         metrics: From outputs and targets to {name: each example's value}, as `eval.metrics`.
         method: A method's name, its function or a `Method`, in place of `method.name`.
         out: The run's folder. Without one, nothing is written.
-        record: Keep every message that the server sent or got, for `audit`.
+        record: Keep every message that the server sent or got, for `audit`. With
+            `audit.colluders`, those sites' secrets and every site's updates are kept too.
         overwrite: Replace a run that `out` already holds.
         resume: Go on from the last whole round in `out`.
         on_round: Is called with each line of rounds.jsonl as its round ends.
@@ -88,6 +91,11 @@ def run(
     settings = Config.of(Config() if config is None and sites is not None else config)
     if (record or resume) and out is None:
         raise ConfigError("record=True and resume=True need a folder: pass out= too.")
+    if settings.audit.colluders and not record:
+        raise ConfigError(
+            "audit.colluders is for the audit of a recorded run. Add --record to sealfed run "
+            "(from Python, record=True), or remove the setting."
+        )
     own_code: dict[str, Any] = {"model": model, "loss": loss, "method": method, "metrics": metrics}
     given: dict[str, Any] = own_code | {"sites": sites}
     place = nullcontext() if out is None else claimed(Path(out), overwrite, resume)
@@ -117,6 +125,10 @@ class Simulation:
         config, self._run_log = draft.config, RunLog(folder, record)
         self._host = host = SiteHost(draft, self._run_log)
         self._meter = ErrorMeter(self._run_log.leave_out) if config.eval.error else None
+        self._recorder = None
+        if folder and record and config.audit.colluders:
+            colluders.require_sites(config.audit.colluders, host.reports)
+            self._recorder = colluders.Recorder(CollusionRecord(folder.path), config)
         self.identities = {name: Identity(name) for name in host.reports}
         self.roster = Roster({name: each.public for name, each in self.identities.items()})
         self.sites = {name: self.new_site(name) for name in self.identities}
@@ -133,7 +145,8 @@ class Simulation:
     def new_site(self, name: str) -> LocalSite:
         draft, identity = self._host.draft, self.identities[name]
         membership = Membership(self.roster, draft.config.min_sites, may_change=True)
-        return LocalSite(identity, draft, membership, self._site_side, self._host.spending)
+        side_for = partial(self._recorded_side, name)
+        return LocalSite(identity, draft, membership, side_for, self._host.spending)
 
     def greet(self) -> None:
         self._server.greet(list(self.sites), self._run, {})
@@ -166,6 +179,8 @@ class Simulation:
                 host.draft, self.study, lambda draft: Simulation(draft).run(started)
             )
         host.begin()
+        if self._recorder:
+            self._recorder.record.begin()
         with host.saving_on_error(), self._reasons():
             if self._opening:
                 host.save(self._opening, terms=self._terms)
@@ -216,6 +231,10 @@ class Simulation:
     def _site_side(self, keys: SiteKeys) -> SiteSide:
         side = self._host.draft.config.protection.chosen.site_side(keys)
         return Observed(side, self._meter) if self._meter else side
+
+    def _recorded_side(self, name: str, keys: SiteKeys) -> SiteSide:
+        side = self._site_side(keys)
+        return self._recorder.watch(self.sites[name], keys, side) if self._recorder else side
 
     @cached_property
     def _terms(self) -> compatibility.Terms:

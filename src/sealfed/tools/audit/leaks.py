@@ -19,6 +19,7 @@ from sealfed.base.arrays import Floats, Tensors
 from sealfed.base.lowrank import A, B, Factors, Matrix, wide
 from sealfed.config.settings import Config
 from sealfed.learning.pretrained import lora_state
+from sealfed.methods import server_optimizers
 from sealfed.methods.base import Learner
 from sealfed.methods.lora import svd_seed
 from sealfed.protection.requests import MeanRequest, drive
@@ -203,6 +204,10 @@ class _Observer(Learner):
 
     def train(self, start: Tensors, **options: Any) -> Tensors:
         return start
+
+    def server_step(self, mean: Tensors) -> Tensors:
+        """An adapter has no buffers, so the step needs no model to tell them apart."""
+        return server_optimizers.step(self.settings, self.round, self.shared, mean, mean)
 
 
 def _replayed(target: AttackTarget, number: int, shared: Tensors) -> Tensors:

@@ -6,6 +6,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from sealfed.tools.audit.findings import Finding
+
 Record = Mapping[str, Any]
 
 CAVEAT = "An attack that fails proves nothing: a better one, or another update, may succeed."
@@ -22,6 +24,17 @@ _SCORES = {
 }
 
 
+def attacks(findings: Sequence[Finding]) -> dict[str, Any]:
+    """For audit.json. The last finding is the blind guess."""
+    public = [finding.public() for finding in findings]
+    return {"attacks": public[:-1], "blind_guess": public[-1] if public else None}
+
+
+def winners(found: Record) -> str:
+    """The names of the attacks that did clearly better than the blind guess."""
+    return ", ".join(each["name"] for each in found["attacks"] if beats(each, found["blind_guess"]))
+
+
 def beats(attack: Record, blind: Record) -> bool:
     """Whether an attack did clearly better than the blind guess."""
     if attack["examples_recovered"] > blind["examples_recovered"]:
@@ -34,13 +47,15 @@ def beats(attack: Record, blind: Record) -> bool:
     return bool(is_sure or _f1(attack) > _f1(blind) + _MARGIN)
 
 
-def sentence(attacks: Sequence[Record], blind: Record | None, readable: int) -> str:
-    if winners := [attack["name"] for attack in attacks if blind and beats(attack, blind)]:
-        return f"The server could recover training data, by {', '.join(winners)}."
-    outcome = "No attack did better than a blind guess" if attacks else "No attack was scored"
+def sentence(found: Record, readable: int) -> str:
+    """Of the server alone."""
+    if names := winners(found):
+        return f"The server could recover training data, by {names}."
+    outcome = "No attack by the server alone "
+    outcome += "did better than a blind guess" if found["attacks"] else "was scored"
     if readable:
         return f"{outcome}, but the server could read {readable:,} values in the uploads."
-    return f"{outcome}, and no upload had a readable value."
+    return f"{outcome}, and no upload had a value that it could read."
 
 
 def scores(audit: Record) -> list[dict[str, str]]:
