@@ -109,16 +109,25 @@ def test_the_best_round_is_kept_across_a_resume(rows, tmp_path):
     assert [four.summary["data"][part] for part in ("train", "validation")] == [67, 23]
 
 
-def test_a_site_that_the_federation_harms_keeps_its_own_model():
-    sites = blobs(rows=120)
-    sites["a"] = tuple((inputs, 1 - labels) for inputs, labels in sites["a"])
-    settings = config(protection="none", rounds=15, eval={"validation_share": 0.25, "alone": True})
-    result = run(settings, sites=sites)
+def test_a_run_that_got_worse_says_so():
+    summaries = [run(config("fedavg", "none", n), method=overshoot).summary for n in (2, 3)]
+    assert summaries[0]["least_loss"] is None
+    assert any("least in round 2" in text for _, text in summary_text.of_run(summaries[1]))
+
+
+@pytest.mark.parametrize("min_sites", [2, 7])
+def test_a_site_that_the_federation_harms_keeps_its_own_model(min_sites):
+    sites, evaluation = blobs("abcdefg", rows=120), {"validation_share": 0.25, "alone": True}
+    sites["a"] = tuple((inputs[:50], 1 - labels[:50]) for inputs, labels in sites["a"])
+    more = {"train": {"lr": 0.3, "batch_size": 30}, "min_sites": min_sites}
+    result = run(config("fedavg", "none", 12, eval=evaluation, **more), sites=sites)
     scores, (inputs, labels) = result.site_scores["a"], sites["a"][1]
     assert scores["kept"] == "alone"
     assert scores["global"]["accuracy"] < 0.5 < 0.8 < scores["personal"]["accuracy"]
-    assert [result.site_scores[name]["kept"] for name in "bc"].count("global")
-    assert result.summary["personal"] is None  # Less the global totals, it would be one site's.
+    # Less the global totals, the personal ones are a sum over the sites that keep another model.
+    others = sum(own["kept"] != "global" for own in result.site_scores.values())
+    assert 2 <= others < 7
+    assert (result.summary["personal"] is None) == (min_sites == 7)
     right = result.model("a")(inputs).argmax(1) == labels
     assert float(right.float().mean()) == pytest.approx(scores["personal"]["accuracy"])
 

@@ -43,6 +43,7 @@ def texts(tmp_path):
         "method.name=finetune fraction=0.3 data.sites=12",
         "method.name=maskcrypt",
         "method.name=nbafl",
+        "method.name=fedavg eval.folds=2",
     ],
 )
 def test_it_predicts_a_runs_bytes(overrides):

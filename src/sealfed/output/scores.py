@@ -1,6 +1,6 @@
 """Scores in words: which one leads, its interval, and what guessing would get."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Scores = Mapping[str, Any]
@@ -129,6 +129,21 @@ def verdict(scores: Scores | None) -> str | None:
         f"better than chance at ranking rows, but its answers are {shortfall}. It finds "
         f"{found:.0%} of one class, so use its probabilities with a threshold of your own"
     )
+
+
+def least_loss(rounds: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """The `round` of least test `loss`, and the `last` loss, if that is clearly higher."""
+    found = ((line, line.get("global") or line.get("personal") or {}) for line in rounds)
+    losses = {
+        line["round"]: scores["loss"]
+        for line, scores in found
+        if scores.get("loss") is not None and line["sites"] == rounds[-1]["sites"]
+    }
+    if not losses:
+        return None
+    best, last = min(losses, key=losses.__getitem__), losses[max(losses)]
+    is_worse = last - losses[best] > max(0.02, 0.1 * abs(losses[best]))
+    return {"round": best, "loss": losses[best], "last": last} if is_worse else None
 
 
 def _shortfall(scores: Scores, name: str) -> str | None:

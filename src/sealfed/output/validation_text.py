@@ -61,6 +61,12 @@ def cautions(summary: Record) -> Iterator[str]:
         yield f"The global model is {verdicts['global']}."
     elif verdicts["personal"]:
         yield f"A personal model, over all sites' rows, is {verdicts['personal']}."
+    if (least := summary.get("least_loss")) and not summary.get("best_round"):
+        yield (
+            f"The test loss was least in round {least['round']} ({least['loss']:.3g}), and rose to "
+            f"{least['last']:.3g}. Train for fewer rounds, or where eval.validation_share is "
+            "available, set it to 0.15 to keep the best round."
+        )
     if summary.get("class_weights"):
         yield (
             "train.class_weights inflates the predicted risks of the classes that it favours. "

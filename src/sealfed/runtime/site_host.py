@@ -14,6 +14,7 @@ from sealfed.output.checkpoints import Checkpoint
 from sealfed.output.reports import run_report
 from sealfed.output.run_folder import SPENDING
 from sealfed.output.run_log import RunLog
+from sealfed.output.scores import least_loss
 from sealfed.protocol.outcome import RoundOutcome
 from sealfed.protocol.state import State
 from sealfed.runtime import resume
@@ -166,6 +167,7 @@ class SiteHost:
             "bytes_plaintext": 4 * shared * uploads,
             "data": study.account(self.draft.local_data.left_out),
             "class_weights": bool(config.train.class_weights),
+            "least_loss": least_loss(result.rounds) if config.fraction == 1 else None,
             "ranks": study.ranks or None,
             "figures": result.rounds[-1]["figures"] if result.rounds else {},
             "privacy": self.spending.summary(config.privacy.delta, self.draft.method.adds_noise),

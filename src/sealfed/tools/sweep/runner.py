@@ -36,6 +36,7 @@ _NOT_FIGURES = (
     "from_python",
     "curves",
     "class_weights",
+    "least_loss",
 )
 
 
