@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from sealfed.base import wire
 from sealfed.base.errors import SealfedError, WriteError, explain
@@ -18,6 +19,9 @@ from sealfed.protocol.site import Site
 from sealfed.protocol.state import State
 from sealfed.runtime.site_program import SiteProgram
 from sealfed.runtime.study import StudyDraft
+
+# By digest. Tensors in a state are never changed, so simulated sites can hold one copy between them.
+_COMMON_STATES: WeakValueDictionary[str, State] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Credentials(NamedTuple):
 
 
 class LocalSite(Site):
-    """Built from the study and an identity. It shares no state with other sites of the process."""
+    """Built from the study and an identity."""
 
     def __init__(
         self,
@@ -112,6 +116,14 @@ class LocalSite(Site):
         if keys:
             site._adopt(keys)
         return site
+
+    def handle(self, data: bytes) -> bytes:
+        before, reply = self.state, super().handle(data)
+        if self.state is not before and self.digest:
+            own, twin = self.state, _COMMON_STATES.setdefault(self.digest, self.state)
+            if twin is not own:
+                self.state = replace(twin, personal=own.personal, rounds_trained=own.rounds_trained)
+        return reply
 
     def credentials(self) -> Credentials:
         return Credentials(self._identity, self._membership, self.keyring, self.keys)
