@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import chdir, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from threading import Event, Lock
 from typing import Any
-
-import cloudpickle
 
 import sealfed
 from sealfed.base.errors import ConfigError, SealfedError
@@ -44,15 +43,14 @@ class ClusterWorker(ThreadPoolExecutor):
         self._client, self.address, self._is_closed = client, address, Event()
 
     def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return super().submit(self._call, work, args, kwargs)
+        # As one callable, so that Dask does not search the arguments for tasks of its own.
+        return super().submit(self._call, partial(work, *args, **kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_closed.set()
         super().shutdown(wait, cancel_futures=cancel_futures)
 
-    def _call(self, work: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        # As bytes, so that Dask does not search the arguments for tasks of its own.
-        task = cloudpickle.dumps((work, args, kwargs))
+    def _call(self, task: Callable[[], Any]) -> Any:
         place = {"workers": [self.address], "pure": False}
         future = self._client.submit(_run, sealfed.__version__, str(Path.cwd()), task, **place)
         while not self._is_closed.is_set() and self.address in self._client.nthreads():
@@ -87,7 +85,7 @@ def connected(address: str | None) -> Iterator[Cluster | None]:
         yield Cluster(client)
 
 
-def _run(release: str, folder: str, task: bytes) -> Any:
+def _run(release: str, folder: str, task: Callable[[], Any]) -> Any:
     """On a worker, in the caller's working folder if that is on a shared disk."""
     if release != sealfed.__version__:
         raise ConfigError(
@@ -95,5 +93,4 @@ def _run(release: str, folder: str, task: bytes) -> Any:
             "same release everywhere."
         )
     with _ONE_AT_A_TIME, chdir(folder) if Path(folder).is_dir() else nullcontext():
-        work, args, kwargs = cloudpickle.loads(task)
-        return work(*args, **kwargs)
+        return task()

@@ -64,10 +64,10 @@ def share(
 class SumRequest:
     """A site's part in a small, exact, unweighted sum."""
 
-    numbers: Sequence[float]
+    numbers: Sequence[float] | NDArray[np.float64]
     optional: bool = False  # The round can stand without it. If it is lost, its total is None.
     # For all numbers or for each: it is an integer below 2^53 at every site, and takes less room.
-    whole: bool | Sequence[bool] = False
+    whole: bool | Sequence[bool] | NDArray[np.bool_] = False
 
     @property
     def are_whole(self) -> NDArray[np.bool_]:

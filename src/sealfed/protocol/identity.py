@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import Any
 
 from cryptography.exceptions import InvalidSignature, InvalidTag
 from cryptography.hazmat.primitives import hpke
@@ -30,12 +31,22 @@ class DecryptionKey:
         halves = self.mlkem.public_key(), self.x25519.public_key()
         return b"".join(half.public_bytes_raw() for half in halves)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a simulated site that moves to a worker process."""
+        return _decryption_key, (self.mlkem.private_bytes_raw(), self.x25519.private_bytes_raw())
+
     def open(self, sealed: bytes, context: bytes) -> bytes:
         key = hpke.MLKEM768X25519PrivateKey(self.mlkem, self.x25519)
         try:
             return _HPKE.decrypt(sealed, key, info=context)
         except (InvalidTag, ValueError):
             raise MessageError("A secret was altered, or sealed to another key.") from None
+
+
+def _decryption_key(mlkem: bytes, x25519: bytes) -> DecryptionKey:
+    return DecryptionKey(
+        MLKEM768PrivateKey.from_seed_bytes(mlkem), X25519PrivateKey.from_private_bytes(x25519)
+    )
 
 
 def seal_to(public: bytes, secret: bytes, context: bytes) -> bytes:
@@ -71,6 +82,13 @@ class Identity:
 
     def sign(self, statement: bytes) -> bytes:
         return self.signing_key.sign(statement)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _identity, (self.name, self.signing_key.private_bytes_raw(), self.decryption_key)
+
+
+def _identity(name: str, signing_key: bytes, decryption_key: DecryptionKey) -> Identity:
+    return Identity(name, Ed25519PrivateKey.from_private_bytes(signing_key), decryption_key)
 
 
 @dataclass(frozen=True)

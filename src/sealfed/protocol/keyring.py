@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -28,6 +29,14 @@ class Keyring:
         public = self.agreement_key.public_key().public_bytes_raw()
         self.signed_agreement_key = self._signed(_AGREEMENT, public)
         self._pair_secrets: dict[bytes, bytes] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a simulated site that moves to a worker process."""
+        return vars(self) | {"agreement_key": self.agreement_key.private_bytes_raw()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.agreement_key = X25519PrivateKey.from_private_bytes(state["agreement_key"])
 
     def signed_encryption_key(self) -> bytes:
         return self._signed(_ENCRYPTION, self._decryption_key.public)

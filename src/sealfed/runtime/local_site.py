@@ -20,7 +20,7 @@ from sealfed.protocol.state import State
 from sealfed.runtime.site_program import SiteProgram
 from sealfed.runtime.study import StudyDraft
 
-# By digest. Tensors in a state are never changed, so simulated sites can hold one copy between them.
+# By digest. A state's tensors never change, so simulated sites can hold one copy between them.
 _COMMON_STATES: WeakValueDictionary[str, State] = WeakValueDictionary()
 
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from sealfed.base.arrays import Tensors
 from sealfed.base.timing import Timer
 from sealfed.data import scaling
 from sealfed.data.examples import Examples, SiteData
@@ -20,7 +18,7 @@ from sealfed.methods import outliers
 from sealfed.protection.requests import Request, SumRequest
 from sealfed.protocol.site_round import Play
 from sealfed.protocol.state import State
-from sealfed.runtime.site_training import Models, SiteTraining, models
+from sealfed.runtime.site_training import Models, SiteTraining, alike, models
 from sealfed.runtime.study import Study, StudyDraft
 
 log = logging.getLogger(__name__)
@@ -110,7 +108,9 @@ class SiteProgram:
         start = State(selection.first(state.shared), self._study.start.personal, state.scaling)
         state = yield from training.finish(number, state)
         self.figures = training.figures
-        own, federation = yield from self._final_scores(self._evaluate_final(training, state))
+        sums = self._evaluate_final(training, state)
+        training.alone = None  # All simulated sites wait at the next sum at once.
+        own, federation = yield from self._final_scores(sums)
         if folds := self._study.folds:
             sums = yield from self._cross_validate(folds, start)
             own_folds, all_folds = yield from self._final_scores(sums)
@@ -169,7 +169,7 @@ class SiteProgram:
         test, score = scaling.applied(state.scaling, test), self._study.trainer.score
         own: SumsByModel = {}
         for kind, model in kinds.items():
-            scored = next((own[other] for other in own if _alike(kinds[other], model)), None)
+            scored = next((own[other] for other in own if alike(kinds[other], model)), None)
             own[kind] = scored or self.timer(
                 "evaluate", score, model, test, rows or len(test), final
             )
@@ -219,8 +219,8 @@ def _summed(
     """The totals over all sites, in one exchange. None if an optional sum was lost."""
     parts = [np.asarray(part) for sums in own.values() for part in sums.values()]
     are_counts = [name in metrics.TABLES_OF_COUNTS for sums in own.values() for name in sums]
-    whole = np.repeat(are_counts, [part.size for part in parts]).tolist()
-    flat, _ = yield SumRequest(np.concatenate([*map(np.ravel, parts)]).tolist(), optional, whole)
+    whole = np.repeat(are_counts, [part.size for part in parts])
+    flat, _ = yield SumRequest(np.concatenate([*map(np.ravel, parts)]), optional, whole)
     if flat is None:
         return None
     runs = np.split(np.array(flat), np.cumsum([part.size for part in parts[:-1]]))
@@ -228,9 +228,3 @@ def _summed(
         r.reshape(p.shape) if p.ndim else float(r[0]) for r, p in zip(runs, parts, strict=True)
     )
     return {kind: {name: next(totals) for name in sums} for kind, sums in own.items()}
-
-
-def _alike(first: Tensors | None, second: Tensors | None) -> bool:
-    if not (first and second) or first.keys() != second.keys():
-        return False
-    return all(torch.equal(first[name], second[name]) for name in first)

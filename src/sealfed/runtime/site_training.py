@@ -162,7 +162,8 @@ class SiteTraining:
         )
         self.sent = yield from _run_method(steps, site, state.yardstick)
         self.figures = site.figures
-        return replace(state, shared=_copied(site.shared), personal=_copied(site.personal))
+        shared = state.shared if alike(site.shared, state.shared) else _copied(site.shared)
+        return replace(state, shared=shared, personal=_copied(site.personal))
 
 
 def trains_alone(study: Study) -> bool:
@@ -182,6 +183,13 @@ def models(state: State, weights: Weights) -> Models:
         "global": state.shared if has_global else None,
         "personal": state.shared | state.personal if has_personal else None,
     }
+
+
+def alike(first: Tensors | None, second: Tensors | None) -> bool:
+    if not (first and second) or first.keys() != second.keys():
+        return False
+    pairs = ((first[name], second[name]) for name in first)
+    return all(a.dtype == b.dtype and a.device == b.device and torch.equal(a, b) for a, b in pairs)
 
 
 def _current(state: State) -> State:

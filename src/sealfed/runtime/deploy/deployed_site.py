@@ -143,6 +143,8 @@ class DeployedSite:
                 self._outcome = RoundOutcome(stage, number, name, name, majority=name)
         self._run_log.count("down", name, data)
         if message.kind == "end":
+            if message.field("finished", bool) and self._site.holds <= self.config.rounds:
+                return wire.pack("behind", {"topic": message.id})
             self.result = self._end(message)
             return wire.pack("done", {"topic": message.id})
         if message.kind == "hello":
@@ -225,8 +227,6 @@ class DeployedSite:
                 f"The server stopped the run: {reason!r}.{why} "
                 "If it is resumed, join again with the same command."
             )
-        if self._site.state.round <= self.config.rounds:
-            raise FederationError("The run ended before this site could get the final model.")
         self.host.begin()
         if not (closed := self.host.has_final_scores):
             name = [self._name]

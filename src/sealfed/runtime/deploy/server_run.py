@@ -209,13 +209,12 @@ class ServerRun:
     def _end(self) -> list[str]:
         """Returns the sites that were away. The final model is kept for them, under their keys."""
         closers = [site for site in self._expected() if site not in self._facts["unscored"]]
-        self._attendance.wait(
-            lambda: closers, lambda _: True, self._config.deploy.return_wait, None
-        )
+        self._wait_briefly(closers)
         present = self._attendance.present()
         if unscored := [site for site in self._expected() if site not in closers]:
             self._keep_final_state(unscored)
         told = self._coordinator.dismiss(present, self._run_log.attendance(), finished=True)
+        told |= self._dismiss_late(sorted(set(present) - told))  # They restarted just then.
         if away := sorted(set(self._expected()) - told):
             log.warning(
                 "%s did not hear that the run has finished. When it is back, repeat the server's "
@@ -230,11 +229,16 @@ class ServerRun:
 
     def _end_for_latecomers(self, summary: dict[str, Any]) -> dict[str, Any]:
         """For a finished run, whose other sites may have left long ago."""
-        away, file = summary.get("unreached", []), self._folder.path / FINAL_STATE
-        self._attendance.wait(lambda: away, lambda _: True, self._config.deploy.return_wait, None)
-        back = [site for site in self._attendance.present() if site in away]
-        final_state = file.read_bytes() if file.exists() else None
-        told = self._coordinator.dismiss_late(back, self._run_log.attendance(), final_state)
-        summary["unreached"] = sorted(set(away) - told)
+        away = summary.get("unreached", [])
+        summary["unreached"] = sorted(set(away) - self._dismiss_late(away))
         self._folder.finish(summary)
         return summary
+
+    def _dismiss_late(self, sites: list[str]) -> set[str]:
+        self._wait_briefly(sites)
+        back, file = set(self._attendance.present()) & set(sites), self._folder.path / FINAL_STATE
+        final_state = file.read_bytes() if back and file.exists() else None
+        return self._coordinator.dismiss_late(sorted(back), self._run_log.attendance(), final_state)
+
+    def _wait_briefly(self, sites: list[str]) -> None:
+        self._attendance.wait(lambda: sites, lambda _: True, self._config.deploy.return_wait, None)

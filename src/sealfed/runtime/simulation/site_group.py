@@ -1,10 +1,8 @@
 """The simulated sites that one worker holds, and how they get there without a fork."""
 
 import gc
-import io
 import json
 import logging
-import pickle
 import signal
 import sys
 from collections import deque
@@ -15,17 +13,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    NoEncryption,
-    PrivateFormat,
-    load_der_private_key,
-)
 from threadpoolctl import threadpool_limits
 
 from sealfed.base import parallel
@@ -65,10 +53,6 @@ class Handover:
     rows: dict[str, str]  # A digest of each one's.
     spent: dict[str, list[PrivacyEvent]]
     spending_file: Path | None
-
-    def to_bytes(self) -> bytes:
-        _KeyPickler(out := io.BytesIO()).dump(self)
-        return out.getvalue()
 
 
 @dataclass
@@ -113,9 +97,7 @@ def start_local_worker() -> None:
     parallel.end_with_parent()
 
 
-def take_over(pool: str, data: bytes) -> None:
-    """Build the sites of a `Handover`. It comes from the simulation's owner, who runs any code."""
-    handover: Handover = pickle.loads(data)
+def take_over(pool: str, handover: Handover) -> None:
     threadpool_limits(1)
     with deterministic(), _captured_log():
         draft = prepare(handover.recipe.config, **handover.recipe.given)
@@ -155,17 +137,3 @@ def _captured_log() -> Iterator[list[logging.LogRecord]]:
         yield handler.buffer
     finally:
         logger.handlers, logger.propagate = before
-
-
-class _KeyPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Private keys refuse to be pickled, as they should anywhere but in a simulation."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Ed25519PrivateKey | X25519PrivateKey | MLKEM768PrivateKey):
-            form = Encoding.DER, PrivateFormat.PKCS8, NoEncryption()
-            return _private_key, (value.private_bytes(*form),)
-        return super().reducer_override(value)
-
-
-def _private_key(der: bytes) -> Any:
-    return load_der_private_key(der, None)

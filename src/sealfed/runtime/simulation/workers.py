@@ -169,11 +169,13 @@ class WorkerPool:
             else:
                 worker = self._local_worker(loky.backend.get_context("loky"))
             self._homes |= dict.fromkeys(names, worker)
-            started.append(worker.submit(site_group.take_over, self._id, self._handover(names)))
+            # The recipe may hold a user's lambda.
+            handover = loky.wrap_non_picklable_objects(self._handover(names), keep_wrapper=False)
+            started.append(worker.submit(site_group.take_over, self._id, handover))
         for future in started:
             future.result()
 
-    def _handover(self, names: Sequence[str]) -> bytes:
+    def _handover(self, names: Sequence[str]) -> Handover:
         assert self.recipe is not None
         host, own = self._host, {name: self._host.reports[name].state for name in names}
         states = {
@@ -183,9 +185,7 @@ class WorkerPool:
         credentials = {name: self._sites[name].credentials() for name in names}
         rows = {name: host.draft.local_data.digest(name) for name in names}
         spent = {name: host.spending.entries[name] for name in names}
-        return Handover(
-            self.recipe, credentials, states, rows, spent, host.spending.file
-        ).to_bytes()
+        return Handover(self.recipe, credentials, states, rows, spent, host.spending.file)
 
     def _local_worker(self, context: multiprocessing.context.BaseContext) -> Executor:
         """loky's own executor replaces a worker whose memory grows, which would lose its sites."""
