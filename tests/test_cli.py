@@ -61,7 +61,7 @@ def test_the_transcript_is_every_byte_that_was_counted(protection):
 
 
 def test_no_file_of_a_run_holds_the_key(monkeypatch, key):
-    monkeypatch.setattr(sealfed.SecretKey, "generate", lambda: key)
+    monkeypatch.setattr("sealfed.protocol.site.SiteKeys", lambda keys: key.keys)
     sealfed.run(config(fraction=0.7), model=small_net, sites=blobs(), out="out", record=True)
     written = b"".join(file.read_bytes() for file in Path("out").rglob("*.*"))
     seal_key, secret = wire.unpack(key.to_bytes()).parts

@@ -133,7 +133,8 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     imported = names(providers[name][0] for name in modules - sys.stdlib_module_names - {"sealfed"})
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     # torch's exporter imports onnxscript.
-    exporting = names(project["optional-dependencies"]["export"]) - {"onnxscript"}
+    extras = project["optional-dependencies"]
+    exporting = names(extras["export"] + extras["cluster"]) - {"onnxscript"}
     # transformers imports sentencepiece, for a tokenizer that has no tokenizer.json.
     assert (names(project["dependencies"]) - {"sentencepiece"}) | exporting == imported
 

@@ -104,7 +104,7 @@ def test_the_server_sees_no_column_category_or_label(clinics, protection):
     assert network.run(0).schema.labels == ["=Unwell", "Well"]
     everything, messages = b"".join(network.seen), list(map(wire.unpack, network.seen))
     opening = takewhile(lambda message: message.header.get("stage") != "train", messages)
-    assert {message.header["scheme"] for message in opening if message.parts} == {"ckks"}
+    assert {message.header["scheme"] for message in opening if message.kind == "upload"} == {"ckks"}
     assert not any(word in everything for word in (b"Unwell", b"dayroom", b"Person", b"smokes"))
 
 
