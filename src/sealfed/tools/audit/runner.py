@@ -68,7 +68,7 @@ def audit(
             if sites is None and "sites" in given_from_python(folder):
                 raise DataError("The data came from Python. Pass it to sealfed.audit as sites=.")
             if (module := config.task.resolved(config).attacks) is None:
-                raise ConfigError(f'There is no attack on the model "{config.model.name}".')
+                raise ConfigError("There is no attack on this kind of study.")
             known = ground_truth.of_update(folder, config, sites, number, site)
         except (ConfigError, DataError) as error:
             unscored = str(error)
