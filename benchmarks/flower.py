@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import sealfed.flower
 
@@ -24,6 +25,7 @@ class Grid:
         self.app, settings = app, {"sealfed-key": str(key)}
         self.nodes = {n: Context(1, n, settings, RecordDict(), {}) for n in range(2, 6)}
         app.train()(train)
+        app.evaluate()(evaluate)
 
     def get_node_ids(self):
         return list(self.nodes)
@@ -46,20 +48,34 @@ def train(message, context):
     return Message(RecordDict(content), reply_to=message)
 
 
+def evaluate(message, context):
+    [weights] = message.content["arrays"].to_numpy_ndarrays()
+    metrics = MetricRecord({"num-examples": 9, "mean": float(weights.mean())})
+    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+
+def clocks():
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return np.array([time.perf_counter(), sum(sum(p.cpu_times()[:2]) for p in processes)])
+
+
 def seconds(strategy, grid, values):
-    started = time.perf_counter()
+    """Of the clock and of the CPU, for one round."""
+    started = clocks()
     strategy.start(grid, ArrayRecord([np.zeros(values, np.float32)]), ROUNDS)
-    return (time.perf_counter() - started) / ROUNDS
+    return (clocks() - started) / ROUNDS
 
 
 if __name__ == "__main__":
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
     logging.disable(logging.WARNING)
-    print("| Values | Stock, s | Encrypted, s |\n|--:|--:|--:|")
+    print("| Values | Evaluates | Stock, s | Encrypted, s | Stock, CPU s | Encrypted, CPU s |")
+    print("|--:|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as place:
         (key := Path(place, "key")).write_bytes(sealfed.SecretKey.generate().to_bytes())
-        for values in (20_000, 5_000_000):
-            stock = seconds(FedAvg(fraction_evaluate=0), Grid(ClientApp(), key), values)
-            wrapped = sealfed.flower.Encrypted(FedAvg(fraction_evaluate=0))
+        for values, share in ((20_000, 0), (5_000_000, 0), (5_000_000, 1)):
+            stock = seconds(FedAvg(fraction_evaluate=share), Grid(ClientApp(), key), values)
+            wrapped = sealfed.flower.Encrypted(FedAvg(fraction_evaluate=share))
             hidden = seconds(wrapped, Grid(sealfed.flower.ClientApp(), key), values)
-            print(f"| {values:,} | {stock:.2g} | {hidden:.2g} |", flush=True)
+            cells = " | ".join(f"{a:.3g} | {b:.3g}" for a, b in zip(stock, hidden, strict=True))
+            print(f"| {values:,} | {'yes' if share else 'no'} | {cells} |", flush=True)

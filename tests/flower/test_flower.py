@@ -6,6 +6,7 @@ from safetensors.numpy import load_file
 
 # isort: split
 import flwr.clientapp
+import flwr.server.strategy
 from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian, FedProx
@@ -13,6 +14,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from sealfed import ConfigError, FederationError
 from sealfed.flower import ClientApp, Encrypted
+from sealfed.protection.encoding.coder import Coder
 
 MARKER = 0.123456789
 START = {"w": np.zeros(3000, np.float32), "count": np.array(0)}
@@ -62,6 +64,7 @@ def with_handlers(app, fails=()):
     @app.evaluate()
     def evaluate(message, context):
         first = float(message.content["arrays"]["w"].numpy()[0])
+        message.content["arrays"].clear()
         metrics = MetricRecord({"num-examples": 1, "first": first, "loss": MARKER})
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
@@ -96,6 +99,13 @@ def test_the_nodes_end_with_what_the_stock_strategy_finds(tmp_path, strategy):
     assert b"num-examples" not in grid.seen
     with pytest.raises(ConfigError, match="Each node has saved"):
         result.arrays.to_torch_state_dict()
+
+
+def test_a_node_decrypts_each_model_once(tmp_path, monkeypatch):
+    decode, calls = Coder.decode, []
+    monkeypatch.setattr(Coder, "decode", lambda *given: calls.append(1) or decode(*given))
+    Encrypted(FedAvg()).start(Grid(with_handlers(ClientApp()), tmp_path), record(START), 2)
+    assert len(calls) == 3 * 2
 
 
 def test_a_heavy_node_that_leaves_or_fails_is_in_no_mean(tmp_path):
@@ -138,5 +148,9 @@ def test_what_needs_plaintext_is_refused_at_the_start(tmp_path):
     for strategy in (FedAdam(), FedMedian(), type("Mine", (FedAvg,), {})()):
         with pytest.raises(ConfigError, match="Only FedAvg and FedProx"):
             Encrypted(strategy)
+    with pytest.raises(ConfigError, match=r"legacy API.*from flwr\.serverapp\.strategy"):
+        Encrypted(flwr.server.strategy.FedAvg())
+    with pytest.raises(ConfigError, match="not its class"):
+        Encrypted(FedAvg)
     with pytest.raises(ConfigError, match="evaluate_fn"):
         Encrypted(FedAvg()).start(None, record(START), evaluate_fn=print)

@@ -33,6 +33,7 @@ log = logging.getLogger("flwr")
 # Whole weights travel, so that a node needs no earlier round. That takes wider digits.
 _DIGITS = 2
 _HELD, _STEPS = "sealfed-arrays", "sealfed-steps"
+_MODEL, _MODEL_ID = "sealfed-model", "sealfed-model-id"
 
 
 class ClientApp(flwr.clientapp.ClientApp):
@@ -83,7 +84,7 @@ class ClientApp(flwr.clientapp.ClientApp):
         content = RecordDict(dict(message.content))
         for name, record in message.content.array_records.items():
             if records.is_packed(record):
-                content[name] = _record(_decrypted(key, record))
+                content[name] = _model(key, record, context)
         if kind == records.FINAL:
             default = Path(str(key_file)).with_name(f"model-{context.run_id}.safetensors")
             [final] = content.array_records.values()
@@ -123,6 +124,7 @@ class ClientApp(flwr.clientapp.ClientApp):
             raise UpdateError(
                 f'A train reply needs one ArrayRecord and the metric "{self._weight_key}".'
             )
+        context.state.pop(_MODEL, None)
         [context.state[_HELD]] = reply.array_records.values()
         arrays, weight = _held(context), float(metrics[self._weight_key])
         context.state[_STEPS] = ConfigRecord({"weight": weight, "digits": _DIGITS, "layout": b""})
@@ -138,11 +140,29 @@ def _next_step(key: SecretKey, message: Message, context: Context) -> RecordDict
     state: dict[str, Any] = dict(stored)
     layout = Layout.from_bytes(state["layout"]) if state["layout"] else None
     steps = MeanSteps(key.coder, _held(context), state["weight"], (), state["digits"], layout)
-    if steps.receive(data := total["total"].data) is not None:
+    if (decoded := steps.receive(data := total["total"].data)) is not None:
+        _keep(decoded.mean, wire.unpack(data).id, context)
         return RecordDict({"sum": records.packed(digits=bytes([steps.digits]))})
     stored["digits"] = steps.digits
     stored["layout"] = steps.layout.to_bytes() if steps.layout else b""
     return RecordDict({"sum": records.packed(upload=steps.upload(wire.unpack(data).id))})
+
+
+def _model(key: SecretKey, sealed: ArrayRecord, context: Context) -> ArrayRecord:
+    """A node decrypts each total once, although it may check it, evaluate it and train on it."""
+    total_id = wire.unpack(sealed["total"].data).id
+    if _MODEL not in context.state or context.state[_MODEL_ID]["total"] != total_id:
+        _keep(_decrypted(key, sealed), total_id, context)
+    # A handler may change the record that it is given.
+    kept = context.state.array_records[_MODEL]
+    return ArrayRecord({name: Array(a.dtype, a.shape, a.stype, a.data) for name, a in kept.items()})
+
+
+def _keep(model: dict[str, Any], total_id: str, context: Context) -> None:
+    """In place of the trained arrays, since a SuperNode copies its state for every message."""
+    context.state.pop(_HELD, None)
+    context.state[_MODEL] = _record(model)
+    context.state[_MODEL_ID] = ConfigRecord({"total": total_id})
 
 
 def _decrypted(key: SecretKey, sealed: ArrayRecord) -> dict[str, Any]:

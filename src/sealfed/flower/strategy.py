@@ -25,17 +25,15 @@ class Encrypted(Strategy):
         min_sites: The fewest nodes in a sum: by default 3, or 2 until a third has connected.
 
     Raises:
-        ConfigError: The strategy is one that needs to read the weights on the server.
+        ConfigError: The strategy is one that needs to read the weights on the server, or is of
+            Flower's legacy API.
     """
 
     def __init__(self, strategy: Strategy, *, min_sites: int | None = None) -> None:
         if min_sites is not None and min_sites < 2:
             raise ConfigError(f"min_sites is {min_sites}, but it should be at least 2.")
         if type(strategy) not in (FedAvg, FedProx) or not isinstance(strategy, FedAvg):
-            raise ConfigError(
-                f"{type(strategy).__name__} may need to read the weights on the server. "
-                "Only FedAvg and FedProx themselves can be encrypted."
-            )
+            raise ConfigError(_refusal(strategy))
         self._inner, self._is_default, self._has_warned = strategy, min_sites is None, False
         self._require(min_sites or 2)
 
@@ -148,6 +146,22 @@ class _Sealed(ArrayRecord):
         )
 
     to_torch_state_dict = to_numpy_ndarrays = _refuse
+
+
+def _refusal(strategy: object) -> str:
+    if isinstance(strategy, type):
+        return f"Encrypted takes a strategy, not its class: write {strategy.__name__}(...)."
+    name = f"{type(strategy).__module__}.{type(strategy).__name__}"
+    if any(kind.__module__.startswith("flwr.server.strategy") for kind in type(strategy).__mro__):
+        return (
+            f"{name} belongs to Flower's legacy API, and the add-on needs the Message API. Import "
+            "FedAvg or FedProx from flwr.serverapp.strategy, and give the ClientApp an "
+            "@app.train() handler in place of client_fn."
+        )
+    return (
+        f"{name} may need to read the weights on the server. Only FedAvg and FedProx of "
+        "flwr.serverapp.strategy can be encrypted, and no subclass of them."
+    )
 
 
 def _uploads(replies: dict[int, ArrayRecord]) -> dict[int, bytes]:
