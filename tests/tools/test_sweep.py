@@ -203,3 +203,13 @@ def test_a_runs_name_changes_with_the_content_of_any_file_that_it_reads(tmp_path
     assert cells(study)[0].name == before
     (tmp_path / file).write_bytes(b"latter")
     assert cells(study)[0].name != before
+
+
+def test_a_plug_in_is_named_by_its_function_and_by_its_file_only_if_need_be(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for file in ("a.py", "b.py"):
+        (tmp_path / file).touch()
+    vary = ["model.name=a.py:wide,a.py:deep,b.py:deep,a.py:mlp,mlp"]
+    plan = grid.expand({"data": {"path": "sklearn://digits"}}, vary, [], 1)
+    names = {cell.values["model.name"] for cell in plan.cells}
+    assert names == {"wide", "a.py:deep", "b.py:deep", "a.py:mlp", "mlp"}

@@ -1,15 +1,16 @@
 """From a config's [sweep] table and --vary to the runs that they call for."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from sealfed.base.errors import ConfigError
-from sealfed.config import compatibility, loading
+from sealfed.config import compatibility, loading, registry
 from sealfed.config.protections import PLAINTEXT, PROTECTIONS, described
 from sealfed.config.settings import Config, SweepConfig
 from sealfed.tools.sweep.digests import Digests
@@ -100,7 +101,25 @@ def expand(
                 cells.setdefault(twin.name, twin)
     if not any(cell.config for cell in cells.values()):
         raise ConfigError(next(iter(cells.values())).error)
+    for key in set(keys) & set(registry.PLUGINS):
+        names = _short_names({cell.values[key] for cell in cells.values() if cell.config})
+        for cell in cells.values():
+            cell.values[key] = names.get(str(cell.values[key]), cell.values[key])
     return Grid(list(cells.values()), keys, axes, sweep.tolerance, dict(objects))
+
+
+def _short_names(values: set[str | None]) -> dict[str, str]:
+    """Each plug-in's function, with as much of its path as tells it from the other values."""
+    plugins = {value: parts for value in values if (parts := registry.plugin_parts(value or ""))}
+    endings = {
+        str(value): [name, *(f"{Path(*file.parts[-n:])}:{name}" for n in range(1, len(file.parts)))]
+        for value, (file, name) in plugins.items()
+    }
+    uses = Counter([*values, *chain.from_iterable(endings.values())])
+    return {
+        value: next((each for each in own if uses[each] == 1), value)
+        for value, own in endings.items()
+    }
 
 
 def _settings(source: Config | Mapping[str, Any] | str | Path) -> tuple[dict[str, Any], Path]:
