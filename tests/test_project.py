@@ -134,9 +134,10 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     # torch's exporter imports onnxscript.
     extras = project["optional-dependencies"]
-    exporting = names(extras["export"] + extras["cluster"]) - {"onnxscript"}
+    optional = names(extras["export"] + extras["cluster"] + extras["tensorboard"]) - {"onnxscript"}
+    optional |= names(extras["mlflow"]) - {"alembic", "sqlalchemy"}  # MLflow's database needs them.
     # transformers imports sentencepiece, for a tokenizer that has no tokenizer.json.
-    assert (names(project["dependencies"]) - {"sentencepiece"}) | exporting == imported
+    assert (names(project["dependencies"]) - {"sentencepiece"}) | optional == imported
 
 
 def test_the_command_shows_the_packages_version():

@@ -27,6 +27,7 @@ _EXECUTION_SETTINGS = (
     "eval.leave_one_site_out",
     "deploy.",
     "audit.",
+    "log.",
 )
 _READING = ("columns", "rename", "encoding", "decimal", "sheet", "missing", "label", "ignore")
 _DIVIDING = ("site", "split", "sites", "alpha", "test_share", "group")

@@ -24,6 +24,7 @@ _DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST}}}")
 
 DATA_PATHS = ("data.path", "data.test", "data.images", "eval.mmlu")
 _NAMES_OR_PATHS = (*PLUGINS, "model.adapter", "model.warm_start")
+_MLFLOW = "log.mlflow"
 
 
 def read(path: Path, kind: str = "config") -> dict[str, Any]:
@@ -105,7 +106,7 @@ def merged(
 
 def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The settings with their paths made absolute."""
-    for dotted in DATA_PATHS + _NAMES_OR_PATHS:
+    for dotted in (*DATA_PATHS, *_NAMES_OR_PATHS, _MLFLOW):
         section, key = dotted.split(".")
         table = settings.get(section)
         value = table.get(key) if isinstance(table, dict) else None
@@ -118,7 +119,7 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _is_local(key: str, value: str, folder: Path) -> bool:
-    if key in DATA_PATHS:
+    if key in (*DATA_PATHS, _MLFLOW):
         return "://" not in value
     if key == "model.warm_start" or plugin_parts(value) or value.startswith((".", "~")):
         return True

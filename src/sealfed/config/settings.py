@@ -74,6 +74,12 @@ def _path_as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
 
 
+def _local_folder(path: str) -> str:
+    if "://" in path:
+        raise ValueError(f'"{path}" is an address. Logs stay on this machine, so name a folder.')
+    return path
+
+
 def _known_encoding(name: str) -> str:
     try:
         "a".encode(name)
@@ -273,6 +279,11 @@ class AuditConfig(Section):
     colluders: list[str] = []
 
 
+class LogConfig(Section):
+    tensorboard: bool = False
+    mlflow: Annotated[_Path, pydantic.AfterValidator(_local_folder)] | None = None
+
+
 class DeployConfig(Section):
     absence: Literal["wait", "continue"] = "wait"
     deadline: PositiveFloat = 3600
@@ -310,6 +321,7 @@ class Config(Section):
     privacy: PrivacyConfig = PrivacyConfig()
     deploy: DeployConfig = DeployConfig()
     audit: AuditConfig = AuditConfig()
+    log: LogConfig = LogConfig()
     sweep: SweepConfig = Field(default=SweepConfig(), exclude=True)  # Not a single run's.
 
     @pydantic.model_validator(mode="before")

@@ -22,6 +22,7 @@ CARD, CONFIG = "model.json", "config.toml"
 
 SPENDING, MEMBERS, REPORT = "privacy.jsonl", "members.json", "report.html"
 FINAL_STATE = "final-state.sfed"
+TRACKING = "tracking"
 AUDIT, AUDIT_PAGE = "audit.json", "audit.html"
 COLLUSION = "collusion"
 
@@ -36,6 +37,7 @@ _OUTPUTS = (
     COLLUSION,
     "checkpoint",
     FINAL_STATE,
+    TRACKING,
 )
 _LONGEST_NAME = 200
 # What runs used before these settings had defaults that depend on the study.

@@ -7,6 +7,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import nn
 
@@ -19,6 +20,7 @@ from sealfed.data import scaling
 from sealfed.data.schema import Schema
 from sealfed.learning import selection
 from sealfed.learning.weights import Weights
+from sealfed.output import notebook
 from sealfed.output.run_folder import CARD, FORMAT, RunFolder, write_json
 from sealfed.protocol.state import State
 from sealfed.runtime.site_training import models
@@ -27,6 +29,8 @@ from sealfed.runtime.site_training import models
 @dataclass
 class Result:
     """The models and scores of a finished run, as `run` and `join` return them.
+
+    A notebook shows it as a table of the summary.
 
     Attributes:
         config: The settings, with the defaults that depend on the data filled in.
@@ -45,6 +49,22 @@ class Result:
     summary: dict[str, Any] = field(default_factory=dict)
     rounds: list[dict[str, Any]] = field(default_factory=list, repr=False)
     site_scores: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+
+    def _repr_html_(self) -> str:
+        return notebook.of_run(self.summary)
+
+    def to_dataframe(self) -> pd.DataFrame:
+        """The figures of each round.
+
+        Returns:
+            A row for each of `rounds`, indexed by the round's number. Scores and the method's
+            figures have a column each, under a dotted name such as "global.accuracy".
+        """
+        rows = []
+        for line in self.rounds:
+            groups = {name: line.get(name) or {} for name in ("global", "personal", "figures")}
+            rows.append({k: v for k, v in line.items() if k not in groups} | loading.flat(groups))
+        return pd.DataFrame(rows, columns=None if rows else ["round"]).set_index("round")
 
     def tensors(self, site: str | None = None) -> Tensors | None:
         """Like `state_dict`, without frozen tensors and with tied ones only once."""

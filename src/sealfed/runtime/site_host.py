@@ -15,6 +15,7 @@ from sealfed.output.reports import run_report
 from sealfed.output.run_folder import SPENDING
 from sealfed.output.run_log import RunLog
 from sealfed.output.scores import least_loss
+from sealfed.output.tracking import Tracking
 from sealfed.protocol.outcome import RoundOutcome
 from sealfed.protocol.state import State
 from sealfed.runtime import resume
@@ -46,6 +47,7 @@ class SiteHost:
         self.spending = (
             Spending(folder.path / SPENDING, folder.keeps_spending) if folder else Spending()
         )
+        self._tracking = Tracking(draft.config.log, folder.path if folder else None)
         self.reports = {name: SiteReport(State({})) for name in names}  # Each site's latest.
         # What most sites held after the last whole round. Only its common part counts.
         self.global_state = State({})
@@ -85,6 +87,7 @@ class SiteHost:
         scores = report.round.federation_scores
         if outcome.stage == "train":
             self.run_log.end_round(outcome, scores | {"figures": report.round.figures} | more)
+            self._tracking.update(self.study.config, self.run_log.rounds)
         else:
             known["scores"] |= scores
         if outcome.stage == "close":
@@ -139,6 +142,7 @@ class SiteHost:
         try:
             yield
         except BaseException:
+            self._tracking.abort()
             with suppress(OSError):
                 if self.run_log.rounds:
                     self.result()
@@ -181,6 +185,7 @@ class SiteHost:
         if errors := [line["l1_error"] for line in result.rounds if "l1_error" in line]:
             result.summary["l1_error"] = fmean(errors)
         if self.run_log.folder:
+            self._tracking.finish(config, result.rounds, result.summary)
             self.run_log.folder.finish(result.summary)
             run_report.write(self.run_log.folder.path)
         return result

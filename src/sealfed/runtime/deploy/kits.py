@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sealfed.base.errors import ConfigError
+from sealfed.config import loading
 from sealfed.config.settings import Config
 from sealfed.output.run_folder import RunFolder
 from sealfed.output.run_log import MEMBERS_CHANGE
@@ -90,7 +91,10 @@ class Kit:
     def config(
         self, path: str | Path | None, overrides: Iterable[str] = (), run: RunFolder | None = None
     ) -> Config:
-        config = Config.load(path or self.folder / CONFIG, overrides)
+        settings = loading.read(Path(path or self.folder / CONFIG))
+        if not path:
+            settings.pop("log", None)  # An organiser does not choose where a site writes.
+        config = Config.changed(settings, overrides)
         config = (run.continued(config) if run else config).resolved(len(self.sites))
         require_deployable(config, len(self.sites))
         return config

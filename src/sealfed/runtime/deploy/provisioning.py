@@ -136,6 +136,7 @@ def _trial_card(name: str, place: Path) -> Card:
 def _study(config: Config) -> Files:
     """The config without the organiser's own paths, and the Python files that it names."""
     settings, files = config.model_dump(exclude_unset=True, exclude_none=True), {}
+    settings.pop("log", None)
     for section, key in (place.split(".") for place in DATA_PATHS):
         if "://" not in settings.get(section, {}).get(key, "://") or key == "path":
             settings.get(section, {}).pop(key, None)

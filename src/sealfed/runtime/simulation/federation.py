@@ -91,6 +91,8 @@ def run(
     settings = Config.of(Config() if config is None and sites is not None else config)
     if (record or resume) and out is None:
         raise ConfigError("record=True and resume=True need a folder: pass out= too.")
+    if (settings.log.tensorboard or settings.log.mlflow) and out is None:
+        raise ConfigError("log.tensorboard and log.mlflow need the run's folder: pass out= too.")
     if settings.audit.colluders and not record:
         raise ConfigError(
             "audit.colluders is for the audit of a recorded run. Add --record to sealfed run "
