@@ -14,6 +14,7 @@ from tools.test_plan import assert_predicts
 import sealfed
 from sealfed import Config, ConfigError, DataError
 from sealfed.learning import augmentation
+from sealfed.learning.training import TrainingOptions
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 SIZES = {
@@ -89,7 +90,7 @@ def test_a_tuned_model_predicts_as_transformers_does(
     before, after = original.base_model.state_dict(), merged.base_model.state_dict()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert bool(changed) == (tune != "head")
-    assert any("running_mean" in name for name in changed) == (method == "fedavg")
+    assert not any("running_mean" in name for name in changed)
     models = [merged, result.model("west")]
     if "lora" in method:
         models.append(peft.PeftModel.from_pretrained(original, tmp_path / "run/sites/west"))
@@ -113,6 +114,17 @@ def test_lora_on_images_takes_folds_and_differential_privacy(backbones, scans):
     private = settings(backbones["resnet"], scans, privacy={"noise": 1.0}, train=train)
     private["data"]["classes"] = ["dark", "light"]
     assert sealfed.run(private).summary["privacy"]["epsilon"] > 0
+
+
+def test_a_new_head_learns_at_its_own_rate(backbones, scans):
+    """Adam's first step moves each weight by the learning rate."""
+    train = {"steps": 1, "lr": 1e-4, "head_lr": 1e-2}
+    study = settled(Config(**settings(backbones["resnet"], scans, "fedavg", train=train)))
+    start = study.start.shared
+    end = study.trainer.train(start, study.sites["west"].train, TrainingOptions())
+    for name in start:
+        step = 1e-2 if name.startswith("classifier") else 1e-4
+        assert (end[name] - start[name]).abs().max() == pytest.approx(step, rel=0.02)
 
 
 def test_a_scan_of_twelve_bits_fills_the_range(backbones):

@@ -195,6 +195,7 @@ class TrainConfig(Section):
     lr: PositiveFloat = Field(
         default_factory=lambda known: 0.001 if known.get("optimizer") == "adamw" else 0.05
     )
+    head_lr: PositiveFloat | None = None
     momentum: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
     loss: _Plugin | None = None
@@ -364,6 +365,8 @@ class Config(Section):
         pretrained = self.model.model_dump(include=_PRETRAINED, exclude_defaults=True)
         if pretrained and not self.task.model_folders(self):
             raise ValueError(f"model.{min(pretrained)} is for a pretrained model. Remove it.")
+        if self.train.head_lr and "head_lr" not in self.task.defaults.get("train", {}):
+            raise ValueError('train.head_lr is for an image model with model.tune = "all".')
         if self.model.warm_start and self.task.trains == "adapter":
             raise ValueError("To go on from a saved adapter, use model.adapter, not warm_start.")
         if not self.task.takes_own_code and (keys := list(self.own_code())):

@@ -1,6 +1,6 @@
 """One step of torch's SGD or AdamW, at a given learning rate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import nn
@@ -11,15 +11,27 @@ from sealfed.config.settings import TrainConfig
 OptimizerStep = Callable[[float], None]
 
 
-def build(config: TrainConfig, parameters: list[nn.Parameter]) -> OptimizerStep:
-    return (_adamw if config.optimizer == "adamw" else _sgd)(config, parameters)
+def build(
+    config: TrainConfig, parameters: list[nn.Parameter], head: Collection[nn.Parameter] = ()
+) -> OptimizerStep:
+    """Under AdamW, the parameters in `head` start from train.head_lr in place of train.lr."""
+    if config.optimizer == "adamw":
+        return _adamw(config, parameters, set(head))
+    return _sgd(config, parameters)
 
 
-def _adamw(config: TrainConfig, parameters: list[nn.Parameter]) -> OptimizerStep:
-    optimizer = torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
+def _adamw(
+    config: TrainConfig, parameters: list[nn.Parameter], head: set[nn.Parameter]
+) -> OptimizerStep:
+    groups = [
+        {"params": [each for each in parameters if (each in head) == is_head], "factor": factor}
+        for is_head, factor in ((False, 1), (True, (config.head_lr or config.lr) / config.lr))
+    ]
+    optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
 
     def step(lr: float) -> None:
-        optimizer.param_groups[0]["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group["factor"]
         optimizer.step()
 
     return step

@@ -104,7 +104,7 @@ class Trainer(ABC):
         live = {
             name: p for name, p in self.weights.parameters.items() if name not in options.frozen
         }
-        optimizer = optimizers.build(config, list(live.values()))
+        optimizer = optimizers.build(config, list(live.values()), self.weights.new_head)
         proximal_pairs = [
             (parameter, center[name].to(parameter))
             for name, parameter in live.items()

@@ -67,6 +67,7 @@ class Weights:
     file = "model.safetensors"
     is_private = False
     constants: Sequence[str] = ()  # The buffers of frozen layers, and after `make_private` all.
+    new_head: Sequence[nn.Parameter] = ()  # Of a pretrained model that is tuned whole.
     frozen_layers: Sequence[nn.Module] = ()
     order_of_use: Sequence[str] = ()  # Of the parameters in a forward pass, once it is traced.
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from sealfed.base.errors import ConfigError
 from sealfed.config.settings import Config
+from sealfed.learning.layers import tracks_statistics
 from sealfed.learning.pretrained.source import ModelSource, head_of
 
 _PROBE_SIDE = 512
@@ -56,6 +57,9 @@ class Backbone:
         model.requires_grad_(tune == "all")
         for name in head_of(model):
             model.get_submodule(name).requires_grad_()
+        # A site's few small batches would spoil the statistics that the weights were trained with.
+        for layer in filter(tracks_statistics, model.train().modules()):
+            layer.eval()
         return model
 
     def save_preprocessor(self, place: Path) -> None:

@@ -12,7 +12,7 @@ from sealfed.data.python_tables import PythonTables
 from sealfed.data.schema import Schema
 from sealfed.learning.pretrained import ranks
 from sealfed.learning.pretrained.adapter import Adapter
-from sealfed.learning.pretrained.source import enable_checkpointing
+from sealfed.learning.pretrained.source import enable_checkpointing, head_of
 from sealfed.learning.supervised import Supervised
 from sealfed.learning.task import PreparedTask, Setup, TaskInputs
 from sealfed.learning.vision.backbone import Backbone, Logits
@@ -43,7 +43,11 @@ def _without_adapter(backbone: Backbone, tune: str, config: Config, schema: Sche
     model = backbone.unadapted(schema.classes, tune).to(backbone.source.device)
     enable_checkpointing(model, config)
     forward = Logits(model, backbone)
-    return Setup(config, Supervised(Weights(model), config.train, None, schema, None, forward))
+    weights = Weights(model)
+    if tune == "all":
+        head = [model.get_submodule(name) for name in head_of(model)]
+        weights.new_head = [parameter for module in head for parameter in module.parameters()]
+    return Setup(config, Supervised(weights, config.train, None, schema, None, forward))
 
 
 class _Images(FileData):

@@ -49,7 +49,7 @@ class WholeImageTask(ImageTask):
 
     trains = "model"
     defaults: ClassVar[Mapping[str, Any]] = {
-        "train": {"optimizer": "adamw", "lr": 3e-5, "batch_size": 16},
+        "train": {"optimizer": "adamw", "lr": 1e-5, "head_lr": 3e-3, "batch_size": 16},
         "eval": {"rows": 32},
     }
 
