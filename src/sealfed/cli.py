@@ -116,7 +116,10 @@ def plan(
     overrides: Overrides = None,
     bandwidth: Annotated[float, typer.Option(metavar="MBIT/S", help="Of the server's link.")] = 100,
     latency: Annotated[float, typer.Option(metavar="MS", help="To the server and back.")] = 0,
-    loss: Annotated[float, typer.Option(metavar="PERCENT", help="Of packets, without BBR.")] = 0,
+    loss: Annotated[float, typer.Option(metavar="PERCENT", help="Of packets.")] = 0,
+    tcp: Annotated[
+        str | None, typer.Option(metavar="bbr|cubic", help="By default, this machine's.")
+    ] = None,
     tolerance: Annotated[float, typer.Option(help="ckks-classic's error for a value.")] = 1e-4,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
@@ -130,7 +133,7 @@ def plan(
         from sealfed.tools.plan import forecast, plan_text
 
         found = forecast.plan(
-            settings, bandwidth=bandwidth, latency=latency, loss=loss, tolerance=tolerance
+            settings, bandwidth=bandwidth, latency=latency, loss=loss, tcp=tcp, tolerance=tolerance
         )
         if as_json:
             terminal.write_data(json.dumps(found, indent=2) + "\n")

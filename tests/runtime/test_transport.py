@@ -81,6 +81,25 @@ def test_the_wait_for_room_is_not_a_sites_time(megabytes, at_once):
     assert max(seen) == at_once
 
 
+def test_each_message_is_delivered_once_though_the_next_poll_overtakes_the_reply(monkeypatch):
+    write, seen = Mailbox.write, []
+    monkeypatch.setattr(Mailbox, "write", lambda *given: time.sleep(0.05) or write(*given))
+
+    def echo(site):
+        with site.connected(15):
+            for last in (False, False, True):
+                token, data = site.receive()
+                seen.append(data)
+                site.reply(token, bytes(data), retry=not last)
+
+    with server() as mailbox, ThreadPoolExecutor(1) as threads:
+        echoed = threads.submit(echo, node("north"))
+        until(mailbox.present)
+        replies = [reply for each in (b"a", b"b", b"c") for _, reply in mailbox(each, ["north"])]
+        echoed.result()
+    assert replies == seen == [b"a", b"b", b"c"]
+
+
 def test_of_two_processes_with_one_kit_the_older_stops():
     first, second = node("north"), node("north")
     with (

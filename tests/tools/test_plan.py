@@ -115,7 +115,7 @@ def test_the_command_trains_and_writes_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("protection", ["secagg", "none"])
-def test_latency_costs_two_round_trips_for_each_message_of_a_real_round(protection, monkeypatch):
+def test_latency_costs_a_round_trip_for_each_message_of_a_real_round(protection, monkeypatch):
     seen = []
     monkeypatch.setattr(Link, "seconds", lambda link, cost, sites: seen.append(cost) or 0.0)
     settings = Config.load(None, ["rounds=2", "data.sites=3", f"protection.name={protection}"])
@@ -125,5 +125,6 @@ def test_latency_costs_two_round_trips_for_each_message_of_a_real_round(protecti
     # The round's own message and the list of members come before the totals.
     messages = sealfed.run(settings).rounds[-1]["sums"] + 2
     assert cost["exchanges"] == 3 * messages
-    delay = Link(1e9, latency=100, loss=0).seconds(Counter(exchanges=cost["exchanges"]), 3)
-    assert delay == pytest.approx(0.2 * messages)
+    small = Counter(exchanges=cost["exchanges"])
+    delay = Link(20, 100, 0, "bbr").seconds(small, 3) - Link(20, 0, 0, "bbr").seconds(small, 3)
+    assert delay == pytest.approx(0.1 * messages)

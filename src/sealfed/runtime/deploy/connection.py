@@ -7,6 +7,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -40,24 +41,23 @@ class Connection:
     def __init__(self, kit: Kit, events: EventLog | None = None) -> None:
         self._address, self._name, self._tls = kit.address, kit.name, kit.tls()
         self._events = events or EventLog()
+        roster = fingerprints.of_cards(kit.cards.values())
         try:
-            self._client = flower.FleetHttpClient(
-                f"https://{self._address}", verify=self._tls, timeout=60
+            self._client = flower.FleetHttpClient(f"https://{self._address}", verify=self._tls)
+            # Flower's own would follow a redirect elsewhere, and drop a connection idle for 5 s.
+            self._client._client = httpx.Client(
+                verify=self._tls,
+                timeout=60,
+                limits=httpx.Limits(keepalive_expiry=60),
+                headers={SESSION_HEADER: secrets.token_hex(16), ROSTER_HEADER: roster},
             )
         except (ImportError, ValueError, httpx.InvalidURL):
             raise ConfigError(
                 "HTTPS_PROXY, HTTP_PROXY or ALL_PROXY names a proxy that cannot be used. Give an "
                 "HTTP proxy, as in HTTPS_PROXY=http://proxy.example.org:3128, or unset it."
             ) from None
-        self._client._client.headers.update(
-            {
-                SESSION_HEADER: secrets.token_hex(16),
-                ROSTER_HEADER: fingerprints.of_cards(kit.cards.values()),
-            }
-        )
-        # A server must not be able to send this site's requests elsewhere.
-        self._client._client.follow_redirects = False
         self._node, self._hang_ups = flower.Node(), 0
+        self._early_poll: Future[Any] | None = None
 
     @contextmanager
     def connected(self, silence: float) -> Iterator[None]:
@@ -87,9 +87,9 @@ class Connection:
     def receive(self) -> tuple[str, bytes]:
         """The next message, and the token with which to answer it."""
         while True:
-            pulled = self._call(
-                self._client.PullMessages, flower.PullMessagesRequest(node=self._node)
-            )
+            early, self._early_poll = self._early_poll, None
+            request = flower.PullMessagesRequest(node=self._node)
+            pulled = (early and early.result()) or self._call(self._client.PullMessages, request)
             for message in map(flower.message_from_proto, pulled.messages_list):
                 token, _, size = message.metadata.message_id.partition("/")
                 first = cast(bytes, message.content[FIRST_CHUNK][FIRST_CHUNK])
@@ -110,8 +110,24 @@ class Connection:
                 request = flower.PushObjectRequest(
                     node=self._node, object_id=name, object_content=data[start:end]
                 )
+                if retry and end >= len(data):
+                    self._early_poll = self._poll_for_next(token)
                 while not self._call(self._client.PushObject, request, retry).stored:
                     pass
+
+    def _poll_for_next(self, token: str) -> Future[Any]:
+        """Asking for the next message while the reply is on its way saves a round trip."""
+        pulled: Future[Any] = Future()
+
+        def poll() -> None:
+            response = None
+            with suppress(Exception):  # An ordinary poll follows, and meets the same error.
+                request = flower.PullMessagesRequest(node=self._node, message_ids=[token])
+                response = self._client.PullMessages(request)
+            pulled.set_result(response)
+
+        threading.Thread(target=poll, daemon=True).start()
+        return pulled
 
     def _download(self, token: str, first: bytes, size: int) -> bytes:
         message = bytearray(first)

@@ -146,6 +146,8 @@ def _app(mailbox: Mailbox, kit: Kit) -> ASGIApp:
             raise HTTPException(412)
         if not mailbox.heartbeat(name, request.headers[SESSION_HEADER], is_new):
             raise HTTPException(409)
+        for token in getattr(body, "message_ids", ()):
+            mailbox.mark_read(token)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.linkstate_factory = SimpleNamespace(state=lambda: link)

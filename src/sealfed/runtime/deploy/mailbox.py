@@ -33,11 +33,16 @@ class _PendingRequest:
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     reply: bytearray | None = None
     received: int = 0
+    is_read: bool = False  # The site has said so, and its next poll is for the request after.
     queued_since: float | None = None  # While its reply waits for room, its clock is stopped.
 
     @property
     def answered(self) -> bool:
         return self.reply is not None and self.received == len(self.reply)
+
+    @property
+    def is_new(self) -> bool:
+        return not (self.is_read or self.answered)
 
     @property
     def overdue(self) -> bool:
@@ -103,13 +108,17 @@ class Mailbox:
             site.last_seen = time.monotonic()
             return True
 
+    def mark_read(self, token: str) -> None:
+        if request := self._pending.get(token):
+            request.is_read = True
+
     def poll(self, name: str) -> tuple[str, bytes] | None:
         """Wait briefly for a site's next request, and return its token and message."""
         site = self._sites[name]
         with self._changed:
             session, site.late = site.session, False
-            self._long_poll(lambda: site.request is not None and not site.request.answered)
-            if site.session != session or site.request is None or site.request.answered:
+            self._long_poll(lambda: site.request is not None and site.request.is_new)
+            if site.session != session or site.request is None or not site.request.is_new:
                 return None
             return site.request.token, site.request.message
 

@@ -25,7 +25,7 @@ from sealfed.runtime.site_host import deterministic
 from sealfed.runtime.site_training import models, trains_alone
 from sealfed.tools.plan.dry_run import DryRun
 from sealfed.tools.plan.estimator import Estimator
-from sealfed.tools.plan.link import Link
+from sealfed.tools.plan.link import Link, own_tcp
 
 _MOST_IN_A_SUM = 8  # The dry run trains no more sites than it must.
 
@@ -36,6 +36,7 @@ def plan(
     bandwidth: float = 100,
     latency: float = 0,
     loss: float = 0,
+    tcp: str | None = None,
     tolerance: float = 1e-4,
 ) -> dict[str, Any]:
     """Estimate a run's bytes, time and error under each protection, without training.
@@ -44,7 +45,8 @@ def plan(
         config: As for `run`.
         bandwidth: Of the server's link, in Mbit/s.
         latency: From a site to the server and back, in milliseconds.
-        loss: The percentage of packets that are lost. Leave it at 0 if TCP uses BBR.
+        loss: The percentage of packets that are lost.
+        tcp: The parties' congestion control, "bbr" or "cubic". By default, this machine's.
         tolerance: The error in one value for which ckks-classic's primes are chosen.
 
     Returns:
@@ -56,7 +58,7 @@ def plan(
     """
     if not 0 < tolerance < 1:
         raise ConfigError("The tolerance must be between 0 and 1.")
-    link = Link(bandwidth, latency, loss)
+    link = Link(bandwidth, latency, loss, tcp or own_tcp())
     config = Config.of(config)
     with deterministic():
         return _Forecast(config).plan(link, tolerance)
