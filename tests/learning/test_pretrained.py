@@ -160,11 +160,19 @@ def test_a_revision_is_resolved_to_its_commit():
         commit("no-such-branch")
 
 
-@pytest.mark.parametrize("quantization", ["none", "nf4"])
-def test_the_merged_model_is_the_base_with_its_adapter(tmp_path, quantization):
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_model_tuned_in_four_bits_is_exported_as_it_was_scored(tmp_path, kind):
+    settings = tiny.settings(tiny.save(tmp_path / "base", kind), rounds=1, model_=NF4)
+    result = sealfed.run(settings, sites=tiny.colour_sites(), out=tmp_path / "run")
+    sealfed.export(tmp_path / "run", tmp_path / "out")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(tiny.logits(merged), tiny.logits(result.model()), atol=1e-4, rtol=0)
+
+
+def test_the_merged_model_is_the_base_with_its_adapter(tmp_path):
     templates = {"default": tiny.CHAT.replace("</s>", "<pad>"), "tool_use": tiny.CHAT}
     base = tiny.save(tmp_path / "base", chat=templates, tie_word_embeddings=True)
-    model = {"targets": ["q_proj", "lm_head"], "quantization": quantization}
+    model = {"targets": ["q_proj", "lm_head"]}
     run, out = tmp_path / "run", tmp_path / "merged"
     sealfed.run(tiny.settings(base, model_=model), sites=tiny.colour_sites(), out=run)
     arguments = ["export", str(run), "--out", str(out), "--site", "south"]

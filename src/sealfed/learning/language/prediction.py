@@ -32,9 +32,9 @@ def predict(config: Config, schema: Schema, table: pd.DataFrame) -> pd.DataFrame
 
 
 def merged(config: Config, schema: Schema) -> tuple[Any, BaseModelInfo]:
-    base = BaseModelInfo.open(config)
+    base = BaseModelInfo.open(config.updated("model", quantization="none"))
     trainer = setup.load_trainer(config, base, schema)
-    model = merging.merged(trainer.adapter)
+    model = merging.merged(trainer.adapter, config, schema.classes)
     if isinstance(trainer, TextGenerator):
         model.generation_config = transformers.GenerationConfig(
             eos_token_id=trainer.stops[0] or None, pad_token_id=base.pad

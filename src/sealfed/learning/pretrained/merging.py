@@ -5,14 +5,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from sealfed.config.settings import Config
 from sealfed.data.schema import Schema
+from sealfed.learning.pretrained import quantization
 from sealfed.learning.pretrained.adapter import Adapter
-from sealfed.learning.pretrained.source import head_of
+from sealfed.learning.pretrained.source import ModelSource, head_of
 
 
-def merged(adapter: Adapter) -> Any:
-    """The base model with the adapter added to its weights. The adapter is used up."""
+def merged(adapter: Adapter, config: Config, outputs: int | None) -> Any:
+    """An unquantized base with the adapter added to its weights. The adapter is used up."""
     network = adapter.network
+    if config.model.quantization != "none":
+        # The adapter was trained, and scored, on the rounded weights.
+        quantized, _ = ModelSource.of(config).load(type(network), outputs)
+        quantization.copy_rounded(quantized, network)
     output = network.get_output_embeddings()
     if output in adapter.layers.values():
         # If this weight is tied to the input embeddings, they must not change with it.

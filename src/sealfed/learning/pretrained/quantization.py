@@ -75,5 +75,19 @@ def originals(model: nn.Module) -> dict[Any, torch.Tensor]:
     return {layer.weight: vars(layer)["original_start"] for layer in layers}
 
 
+def copy_rounded(quantized: nn.Module, model: Any) -> None:
+    """Give the model, which may have an adapter, the values that its quantized twin holds."""
+    dequantize = import_module("bitsandbytes.functional").dequantize_4bit
+    for name, layer in quantized.named_modules():
+        if _is_quantized(layer):
+            weight, target = layer.get_parameter("weight"), model.get_submodule(name)
+            target = getattr(target, "base_layer", target)
+            values = dequantize(weight, vars(weight)["quant_state"])
+            # GPT-2's layers hold their weights transposed.
+            target.weight.data = (
+                values if isinstance(target, nn.Linear) else values.T
+            ).contiguous()
+
+
 def _is_quantized(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear) and hasattr(layer.weight, "quant_state")

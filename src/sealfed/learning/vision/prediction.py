@@ -23,10 +23,10 @@ def predict(saved: SavedModel, config: Config, table: pd.DataFrame) -> pd.DataFr
 
 
 def merged(saved: SavedModel, config: Config) -> tuple[Any, Backbone]:
-    backbone = _backbone(saved, config)
+    backbone = _backbone(saved, config.updated("model", quantization="none"))
     if config.model.adapter:
         adapter = Adapter.on(backbone, config, saved.schema.classes)
-        model = merging.merged(adapter).to(backbone.source.dtype)
+        model = merging.merged(adapter, config, saved.schema.classes).to(backbone.source.dtype)
     else:
         model = _whole(saved, backbone)
     merging.name_outputs(model, saved.schema)

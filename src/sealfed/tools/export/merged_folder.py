@@ -27,8 +27,7 @@ def write(opened: OpenModel, out: Path) -> Path:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} is in use. Name a new or empty folder.")
     with torch.random.fork_rng(devices=[]):
-        config = opened.config.updated("model", quantization="none")
-        model, base = cast(PretrainedTask, opened.task).merged(opened.saved, config)
+        model, base = cast(PretrainedTask, opened.task).merged(opened.saved, opened.config)
     lines = [card_parts.origin(opened), *_usage(opened, model, base), *card_parts.training(opened)]
     card = "\n".join(["# Model card", *lines, card_parts.LIMITS + _LICENCE])
     with writing(out), quiet():
