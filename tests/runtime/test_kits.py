@@ -116,13 +116,8 @@ def test_a_new_study_needs_no_new_keys_and_a_site_has_its_own_columns(study):
     assert len(sealfed.predict("out/west", "data/west.csv", site="west")) == len(table)
 
 
-@pytest.mark.parametrize("method", ["cka-lora", "she-lora", "maskcrypt"])
-def test_a_selective_method_takes_its_steps_at_a_real_server(llama, method):
-    import tiny
-
-    for site, (rows, _) in tiny.colour_sites().items():
-        pd.DataFrame(rows).to_csv(f"data/{site}.csv", index=False)
-    sealfed.provision(tiny.settings(llama, method, rounds=1), SITES, free_address(), "kits2")
+def federate_pretrained(overrides=None):
+    """With the kits in kits2."""
     shutil.rmtree("kits")
     Path("kits2").rename("kits")
     # transformers loads one model at a time.
@@ -133,10 +128,35 @@ def test_a_selective_method_takes_its_steps_at_a_real_server(llama, method):
             "settle",
             lambda *both: turn.acquire() and [settle(*both), turn.release()][0],
         )
-        ended = federate()
+        return federate(overrides)
+
+
+@pytest.mark.parametrize("method", ["cka-lora", "she-lora", "maskcrypt"])
+def test_a_selective_method_takes_its_steps_at_a_real_server(llama, method):
+    import tiny
+
+    for site, (rows, _) in tiny.colour_sites().items():
+        pd.DataFrame(rows).to_csv(f"data/{site}.csv", index=False)
+    sealfed.provision(tiny.settings(llama, method, rounds=1), SITES, free_address(), "kits2")
+    ended = federate_pretrained()
     assert ended["server"].result()["bytes_up_split"]["clear"] > 0
     summary = ended["north"].result().summary
     assert summary["global"]["loss"] < summary["base"]["loss"]
+
+
+def test_slora_changes_stage_among_sites_that_differ_in_quantization(llama):
+    import tiny
+
+    for site, (rows, _) in tiny.colour_sites().items():
+        pd.DataFrame(rows).to_csv(f"data/{site}.csv", index=False)
+    settings = tiny.settings(llama, "slora")
+    settings["method"]["sparse_rounds"] = 1
+    sealfed.provision(settings, SITES, free_address(), "kits2")
+    ended = federate_pretrained({"west": ["model.quantization=nf4"]})
+    west, north = ended["west"].result(), ended["north"].result()
+    assert west.weights.unquantized() and not north.weights.unquantized()
+    assert same(west.tensors(), north.tensors())
+    assert north.summary["global"]["loss"] < north.summary["base"]["loss"]
 
 
 def test_a_deployed_site_keeps_its_own_account_of_privacy():
