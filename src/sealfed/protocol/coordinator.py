@@ -33,7 +33,7 @@ def sample_size(config: Config, sites: int) -> int:
 def sampled(
     config: Config, sites: Sequence[str], number: int, present: Collection[str] | None = None
 ) -> list[str]:
-    """A site that is drawn but not `present` gives its place to the next in the draw."""
+    """A sampled site that is not `present` gives its place to the next in the seeded order."""
     count = sample_size(config, len(sites))
     order = sorted(sites, key=lambda site: seeds.derive(config.seed, "draw", number, site))
     standing_in = [site for site in order if present is None or site in present]
