@@ -36,6 +36,10 @@ def test_help_imports_nothing_heavy():
     assert not loaded_by("import sealfed.cli") & {"torch", "numpy", "pydantic", "tenseal"}
 
 
+def test_a_worker_that_decodes_images_needs_no_torch():
+    assert not loaded_by("import sealfed.data.pixels") & {"torch", "pandas"}
+
+
 def test_only_the_ckks_package_imports_tenseal():
     users = [path for path, text in SOURCES.items() if re.search(r"(import|from) tenseal", text)]
     assert {path.parent.name for path in users} == {"ckks"}

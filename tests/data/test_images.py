@@ -11,7 +11,7 @@ from PIL import Image
 
 import sealfed
 from sealfed import DataError
-from sealfed.data import images
+from sealfed.data import images, pixels
 
 
 def png(shade, size=(8, 8), mode="L"):
@@ -124,3 +124,17 @@ def test_celeba_from_its_annotation_files_and_from_leaf(tmp_path):
     (tmp_path / "train/all.json").write_text(json.dumps({"user_data": users}))
     leaf, annotated = load(tmp_path / "train", image_size=8), load(**data, image_size=8)
     assert first_pixels(leaf) == first_pixels(annotated)
+
+
+def test_workers_decode_as_this_process_does_and_name_a_bad_row(tmp_path, monkeypatch):
+    cells = [png(shade, (8 + shade % 3, 8)) for shade in range(60)]
+    alone = contents(load(table_of(tmp_path, cells), site="site"))
+    mapped, calls = pixels.parallel.mapped, []
+    monkeypatch.setattr(pixels.parallel, "mapped", lambda *a: calls.append(1) or mapped(*a))
+    monkeypatch.setattr(pixels.parallel, "count", lambda: 2)
+    for name, value in {"_WORTH_A_POOL": 0, "_SHORTEST_TASK": 0, "_TRIAL_IMAGES": 2}.items():
+        monkeypatch.setattr(pixels, name, value)
+    assert contents(load(table_of(tmp_path, cells), site="site")) == alone and calls
+    cells[49] = {"bytes": b"no image", "path": None}
+    with pytest.raises(DataError, match="row 50: the image cannot be read"):
+        load(table_of(tmp_path, cells), site="site")
