@@ -1,5 +1,7 @@
 """The command line. It imports the rest only when a command runs, so `--help` is quick."""
 
+import atexit
+import gc
 import json
 import signal
 import sys
@@ -66,6 +68,10 @@ def main(
 ) -> None:
     """Federated learning in which the server adds up updates that it cannot read."""
     sys.excepthook = terminal.show_traceback
+    # Imports make half a million lasting objects. Searching them all for garbage, as they load
+    # and again at the exit, would take a quarter of a short command's time.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
 
 
 @app.command()

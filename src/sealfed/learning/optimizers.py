@@ -1,9 +1,13 @@
-"""One step of torch's SGD or AdamW, at a given learning rate."""
+"""One step of torch's SGD or AdamW, at a given learning rate.
+
+Both are in their functional form, since the classes import torch's compiler, which takes seconds.
+"""
 
 from collections.abc import Callable, Collection
 
 import torch
 from torch import nn
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from sealfed.config.settings import TrainConfig
@@ -23,22 +27,36 @@ def build(
 def _adamw(
     config: TrainConfig, parameters: list[nn.Parameter], head: set[nn.Parameter]
 ) -> OptimizerStep:
-    groups = [
-        {"params": [each for each in parameters if (each in head) == is_head], "factor": factor}
-        for is_head, factor in ((False, 1), (True, (config.head_lr or config.lr) / config.lr))
-    ]
-    optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+    means = {each: torch.zeros_like(each) for each in parameters}
+    squares = {each: torch.zeros_like(each) for each in parameters}
+    steps = {each: each.new_zeros((), dtype=torch.float32) for each in parameters}
 
+    @torch.no_grad()
     def step(lr: float) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = lr * group["factor"]
-        optimizer.step()
+        for is_head, factor in ((False, 1), (True, (config.head_lr or config.lr) / config.lr)):
+            group = (each for each in parameters if (each in head) == is_head)
+            gradients = {each: each.grad for each in group if each.grad is not None}
+            adamw(
+                list(gradients),
+                list(gradients.values()),
+                [means[each] for each in gradients],
+                [squares[each] for each in gradients],
+                [],
+                [steps[each] for each in gradients],
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=lr * factor,
+                weight_decay=config.weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
 
     return step
 
 
 def _sgd(config: TrainConfig, parameters: list[nn.Parameter]) -> OptimizerStep:
-    """In its functional form, since the class imports torch's compiler, which takes seconds."""
     momenta: dict[torch.Tensor, torch.Tensor | None] = {}
 
     @torch.no_grad()

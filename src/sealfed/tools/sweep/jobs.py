@@ -15,6 +15,7 @@ from sealfed.base import parallel
 from sealfed.base.cluster import Cluster
 from sealfed.base.errors import explain
 from sealfed.config.settings import Config
+from sealfed.output.tracking import Tracking
 from sealfed.tools.sweep.grid import Cell
 
 _MOST_LOSSES = 3  # Of a cluster's workers during one run, which may itself be what kills them.
@@ -75,9 +76,8 @@ def _run(config: Config, place: Path, given: dict[str, Any]) -> str:
 
     logging.getLogger("sealfed").setLevel(logging.ERROR)
     try:
-        # The first optimiser in a process costs seconds of imports, which are no part of a run.
-        import torch._dynamo  # noqa: F401
-
+        # MLflow takes seconds to start, which are no part of a run's time.
+        Tracking(config.log, place)
         federation.run(config, out=place, resume=True, **given)
     except Exception as error:
         return explain(error)
