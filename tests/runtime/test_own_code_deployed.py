@@ -73,12 +73,14 @@ def test_join_takes_objects_and_sites_agree_on_the_number_of_classes():
     data["west"][0][1][:3] = 2
     ended = federate(
         data,
-        {"north": {"on_round": rounds.append}},
+        {"north": {"on_round": rounds.append, "overrides": ["log.tensorboard=true"]}},
         loss=nn.CrossEntropyLoss(label_smoothing=0.1),
         metrics=lambda outputs, targets: {"width": [outputs.shape[1]] * len(targets)},
     )
     assert same(ended["north"].result().state_dict(), ended["west"].result().state_dict())
     assert [line["global"]["width"] for line in rounds] == [pytest.approx(3)] * 2
+    [events] = Path().rglob("*tfevents*")
+    assert events.parts[0] == "north" and b"final/own/global/width" in events.read_bytes()
 
 
 def test_sites_whose_modules_start_differently_end_with_one_model():
