@@ -113,7 +113,7 @@ def test_a_run_from_files_learns_its_answers_and_predicts_them(llama, tmp_path):
     settings = tiny.settings(
         llama, rounds=12, data=data, model_={"targets": ["all-linear", "lm_head"]}
     )
-    settings |= {"eval": {"rows": 0, "max_new_tokens": 8}, "train": {"steps": 4, "lr": 0.01}}
+    settings |= {"eval": {"rows": 0, "max_new_tokens": 8}, "train": {"steps": 4, "lr": 0.005}}
     summary = sealfed.run(settings, out=tmp_path / "run").summary
     assert summary["global"]["rouge_l"] == 1 > summary["base"]["rouge_l"]
 
