@@ -1,5 +1,7 @@
 """The add-on, with Flower's own strategies and messages on a grid in this process."""
 
+from operator import attrgetter
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -106,6 +108,25 @@ def test_a_node_decrypts_each_model_once(tmp_path, monkeypatch):
     monkeypatch.setattr(Coder, "decode", lambda *given: calls.append(1) or decode(*given))
     Encrypted(FedAvg()).start(Grid(with_handlers(ClientApp()), tmp_path), record(START), 2)
     assert len(calls) == 3 * 2
+
+
+def test_a_node_gets_each_model_once_and_again_if_it_has_lost_it(tmp_path):
+    sent, destination = [], attrgetter("metadata.dst_node_id")
+
+    def watch(message):
+        if message.metadata.dst_node_id == 4 and "query" not in message.metadata.message_type:
+            sent.append(set(message.content["arrays"]) & {"total", "id"})
+            if len(sent) == 3:
+                grid.nodes[4].state = RecordDict()
+
+    grid = Grid(with_handlers(ClientApp()), tmp_path, watch)
+    # The first node to reply checks the mean, and so holds the model sooner than the others.
+    send = grid.send_and_receive
+    grid.send_and_receive = lambda messages, timeout: send(sorted(messages, key=destination))
+    Encrypted(FedAvg(), min_sites=2).start(grid, record(START), 3)
+    assert sent == [set(), {"total"}, {"id"}, {"total"}, {"id"}, {"total"}]
+    expected = 2 * 43_200 / 11_100 + 3200 / 1100
+    np.testing.assert_allclose(load_file(tmp_path / "4")["w"], expected, rtol=2e-6)
 
 
 def test_a_heavy_node_that_leaves_or_fails_is_in_no_mean(tmp_path):

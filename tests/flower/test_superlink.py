@@ -40,9 +40,14 @@ def train(message, context):
     content = RecordDict({"arrays": ArrayRecord([weights + number]), "metrics": metrics})
     return Message(content, reply_to=message)
 
+@client.evaluate()
+def evaluate(message, context):
+    first = float(message.content["arrays"].to_numpy_ndarrays()[0][0])
+    return Message(RecordDict({"metrics": MetricRecord({"first": first})}), reply_to=message)
+
 @server.main()
 def main(grid, context):
-    strategy = sealfed.flower.Encrypted(FedAvg(fraction_evaluate=0))
+    strategy = sealfed.flower.Encrypted(FedAvg())
     strategy.start(grid, ArrayRecord([np.arange(20_000, dtype=np.float32) / 1000]), 1)
 """
 
@@ -124,4 +129,5 @@ def test_stock_supernodes_end_with_the_weighted_mean(tmp_path, key, start):
         expected = np.arange(20_000) / 1000 + (1 * 1 + 3 * 3) / 4
         np.testing.assert_allclose(load_file(tmp_path / f"model{n}")["0"], expected, atol=1e-5)
         assert "private-score" in logs[f"node{n}"]
+        assert "Metrics of evaluate" in logs[f"node{n}"]
     assert "private-score" not in logs["user"] + logs["link"]

@@ -150,8 +150,12 @@ def _next_step(key: SecretKey, message: Message, context: Context) -> RecordDict
 
 def _model(key: SecretKey, sealed: ArrayRecord, context: Context) -> ArrayRecord:
     """A node decrypts each total once, although it may check it, evaluate it and train on it."""
-    total_id = wire.unpack(sealed["total"].data).id
+    total_id = (
+        sealed["id"].data.decode() if "id" in sealed else wire.unpack(sealed["total"].data).id
+    )
     if _MODEL not in context.state or context.state[_MODEL_ID]["total"] != total_id:
+        if "total" not in sealed:
+            raise MessageError("This node has lost the model. The server will send it again.")
         _keep(_decrypted(key, sealed), total_id, context)
     # A handler may change the record that it is given.
     kept = context.state.array_records[_MODEL]

@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, FedProx, Result, Strategy
 
+from sealfed.base import wire
 from sealfed.base.errors import ConfigError, FederationError
 from sealfed.flower import records
 from sealfed.protection.ckks.adder import add
@@ -50,6 +51,7 @@ class Encrypted(Strategy):
         if evaluate_fn is not None:
             raise ConfigError("evaluate_fn needs the weights on the server. Evaluate at the nodes.")
         self._grid, self._timeout = grid, timeout
+        self._holders: set[int] = set()  # Nodes that have decrypted the current model.
         result = super().start(
             grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config
         )
@@ -76,7 +78,9 @@ class Encrypted(Strategy):
         if self._is_default and self._least == 2 and len(list(grid.get_node_ids())) > 2:
             self._require(3)
             messages = self._inner.configure_train(server_round, arrays, config, grid)
-        return self._marked(messages)
+        marked = self._marked(messages)
+        self._holders.clear()
+        return marked
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -104,6 +108,7 @@ class Encrypted(Strategy):
                 if "digits" in reply:
                     parts = {"forms": first[node]["forms"].data, "digits": reply["digits"].data}
                     mean = records.packed(**parts, ranges=ranges, total=total)
+                    self._holders = {node}
                     return mean, _mean(contents.values())
             uploads = _uploads(checked | self._send_total(waiting, total))
         log.warning(
@@ -114,7 +119,9 @@ class Encrypted(Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        return _mean(_contents(replies).values())
+        contents = _contents(replies)
+        self._holders.update(contents)
+        return _mean(contents.values())
 
     def _require(self, nodes: int) -> None:
         self._least = nodes
@@ -125,6 +132,10 @@ class Encrypted(Strategy):
         for message in marked:
             message.metadata.message_type += f".{records.ACTION}"
             message.content["sealfed"] = ConfigRecord({"topic": self._topic})
+            # A holder that has lost the model abstains, and is sent all of it the next time.
+            if (node := message.metadata.dst_node_id) in self._holders:
+                self._holders.remove(node)
+                message.content = _without_total(message.content)
         return marked
 
     def _send_total(self, nodes: Iterable[int], total: bytes) -> dict[int, ArrayRecord]:
@@ -162,6 +173,15 @@ def _refusal(strategy: object) -> str:
         f"{name} may need to read the weights on the server. Only FedAvg and FedProx of "
         "flwr.serverapp.strategy can be encrypted, and no subclass of them."
     )
+
+
+def _without_total(content: RecordDict) -> RecordDict:
+    """A copy, since the messages of a round share their content."""
+    copy = RecordDict(dict(content))
+    for name, record in content.array_records.items():
+        if records.is_packed(record):
+            copy[name] = records.packed(id=wire.unpack(record["total"].data).id.encode())
+    return copy
 
 
 def _uploads(replies: dict[int, ArrayRecord]) -> dict[int, bytes]:
