@@ -169,7 +169,7 @@ def test_what_needs_plaintext_is_refused_at_the_start(tmp_path):
     for strategy in (FedAdam(), FedMedian(), type("Mine", (FedAvg,), {})()):
         with pytest.raises(ConfigError, match="Only FedAvg and FedProx"):
             Encrypted(strategy)
-    with pytest.raises(ConfigError, match=r"legacy API.*from flwr\.serverapp\.strategy"):
+    with pytest.raises(ConfigError, match=r"legacy API.*in flwr\.serverapp\.strategy"):
         Encrypted(flwr.server.strategy.FedAvg())
     with pytest.raises(ConfigError, match="not its class"):
         Encrypted(FedAvg)

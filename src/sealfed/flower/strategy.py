@@ -165,8 +165,8 @@ def _refusal(strategy: object) -> str:
     name = f"{type(strategy).__module__}.{type(strategy).__name__}"
     if any(kind.__module__.startswith("flwr.server.strategy") for kind in type(strategy).__mro__):
         return (
-            f"{name} belongs to Flower's legacy API, and the add-on needs the Message API. Import "
-            "FedAvg or FedProx from flwr.serverapp.strategy, and give the ClientApp an "
+            f"{name} belongs to Flower's legacy API, and the add-on needs the Message API. Use the "
+            "FedAvg or FedProx in flwr.serverapp.strategy, and give the ClientApp an "
             "@app.train() handler in place of client_fn."
         )
     return (
