@@ -103,27 +103,26 @@ def server_rounds():
     return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
 
 
-def rounds(congestion="bbr", widths=(100, 4000), number=11):
+def rounds(congestion="bbr", width=4000, number=7):
     """The first round is left out, since it pays for imports."""
     print("| TCP | Values | Protection | A round, s | `plan`, s |\n|---|--:|---|--:|--:|")
     link = {"bandwidth": links.MBITS, "latency": 1000 * links.ROUND_TRIP}
     link |= {"loss": 100 * links.LOSS, "tcp": congestion}
-    for width in widths:
-        for protection in ("ckks", "secagg", "none"):
-            with federation(congestion, protection, width, number) as (settings, parties):
-                parties.wait(lambda: False)
-                measured = mean(line["seconds"] for line in server_rounds()[1:])
-                plan = sealfed.plan(settings, **link)
-            [planned] = (row["seconds_a_round"] for row in plan["protections"] if row["configured"])
-            print(
-                f"| {congestion} | {plan['shared_values']:,} | `{protection}` | {measured:.2f} "
-                f"| {planned:.2f} |",
-                flush=True,
-            )
+    for protection in ("ckks", "secagg", "none"):
+        with federation(congestion, protection, width, number) as (settings, parties):
+            parties.wait(lambda: False)
+            measured = mean(line["seconds"] for line in server_rounds()[1:])
+            plan = sealfed.plan(settings, **link)
+        [planned] = (row["seconds_a_round"] for row in plan["protections"] if row["configured"])
+        print(
+            f"| {congestion} | {plan['shared_values']:,} | `{protection}` | {measured:.2f} "
+            f"| {planned:.2f} |",
+            flush=True,
+        )
 
 
 def cubic():
-    rounds("cubic", widths=[4000], number=4)
+    rounds("cubic", number=4)
 
 
 def kills(seed=0):
