@@ -12,7 +12,7 @@ from sealfed import Config, ConfigError
         ("protecton.name=none", 'Did you mean "protection"?'),
         ("method.name=fedavh", 'Did you mean "fedavg"?'),
         ("method=fedavg", "write its keys under [method]"),
-        ("protection.name=rot13", "'ckks', 'ckks-classic' or 'none'"),
+        ("protection.name=rot13", "not one of ckks, secagg, ckks-classic, none"),
         ("rounds=0", "rounds is 0, but it should be greater than 0"),
         ("rounds=true", "rounds is True"),
         ("train.lr=nan", "train.lr is nan"),

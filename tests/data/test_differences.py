@@ -91,18 +91,18 @@ def test_a_site_can_map_its_own_labels(saved):
     assert load(**data, labels={"0": "no", "1": "yes"}).schema.labels == ["0", "1"]
 
 
-def test_the_others_go_on_without_the_labels_of_a_site_that_has_left(saved):
+def test_a_site_that_leaves_the_opening_stops_everyone(saved):
     def d_leaves_before_the_counts(network, site, message):
         reply = network.ask(site, message)
         uploads[site] = uploads.get(site, 0) + 1
-        gone = site == "d" and uploads[site] >= 4
+        gone = site == "d" and uploads[site] >= 8
         return [wire.pack("out", {"topic": wire.unpack(message).id}) if gone else reply]
 
     uploads, table = {}, four_sites(400)
     table.loc[3::8, "label"] = 7
     settings = config(data=saved(table), train={"class_weights": "balanced"}, rounds=1)
-    result = Network(settings, d_leaves_before_the_counts, model=None, sites=None).run(0)
-    assert result.schema.labels == ["0", "1"]
+    with pytest.raises(sealfed.FederationError, match="opening round stopped: d could not"):
+        Network(settings, d_leaves_before_the_counts, model=None, sites=None).run(0)
 
 
 def test_outliers_do_no_harm_and_are_named(saved, caplog):

@@ -42,7 +42,9 @@ def levels(schema):
 def summed(monkeypatch):
     """Every number that any site adds to a sum."""
     found, total = [], secure_sums.total
-    monkeypatch.setattr(secure_sums, "total", lambda own: found.append(np.ravel(own)) or total(own))
+    monkeypatch.setattr(
+        secure_sums, "total", lambda own, **how: found.append(np.ravel(own)) or total(own, **how)
+    )
     return found
 
 

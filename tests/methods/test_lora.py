@@ -197,7 +197,7 @@ def test_lora_sends_nothing_in_clear_and_matches_its_plaintext_twin(llama):
     federation = Federation(tiny.settings(llama, rounds=3))
     summary = federation.run(0).summary
     messages = [wire.unpack(message) for message in federation.seen]
-    assert {m.header["scheme"] for m in messages if m.parts} == {"ckks"}
+    assert {m.header["scheme"] for m in messages if m.kind == "upload"} == {"ckks"}
     assert b"proj" not in b"".join(message[:400] for message in federation.seen)
     assert summary["clear_values"] == summary["bytes_up_split"]["clear"] == 0
     twin = sealfed.run(tiny.settings(llama, "lora", "none", 3), sites=tiny.colour_sites()).summary
@@ -242,7 +242,9 @@ def test_the_ablations_change_how_many_columns_are_hidden(llama):
 
 def test_the_server_takes_no_step_in_clear_for_another_method(llama):
     federation = Federation(tiny.settings(llama))
-    assert set(federation._server._adders) == {"ckks"}
+    upload = wire.unpack(wire.pack("upload", {"scheme": "clear/svd", "topic": ""}))
+    with pytest.raises(sealfed.MessageError, match="another protection"):
+        federation._server._new_sum(upload)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -11,6 +11,7 @@ from torch import nn
 
 import sealfed
 from sealfed import ConfigError
+from sealfed.base import wire
 from sealfed.learning import metrics
 from sealfed.learning.task import SiteIdentity
 from sealfed.protocol.state import State
@@ -31,7 +32,8 @@ def with_late_joiner(late, model=small_net, joins=4, **settings):
     sites = {name: (rows(60), rows(100)) for name in "abc"} | {"d": (late(), None)}
 
     def fault(network, name, message):
-        return [] if name == "d" and network.round < joins else [network.ask(name, message)]
+        is_away = name == "d" and wire.unpack(message).header.get("round", joins) < joins
+        return [] if is_away else [network.ask(name, message)]
 
     chosen = config(protection="none", rounds=6, **settings)
     return Network(chosen, fault, sites=sites, model=model).run(0)

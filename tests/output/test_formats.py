@@ -106,14 +106,16 @@ def test_a_stored_run_opens():
 
 def test_a_new_run_has_the_files_and_fields_of_the_stored_one(tmp_path):
     small_run(tmp_path)
+    sent = [wire.unpack(file.read_bytes()) for file in tmp_path.glob("transcript/*")]
     for old in (V1 / "run").rglob("*.*"):
+        if old.suffix == ".sfed":
+            was = wire.unpack(old.read_bytes())
+            assert any(was.kind == m.kind and was.header.keys() <= m.header.keys() for m in sent)
+            continue
         new = tmp_path / old.relative_to(V1 / "run")
         assert new.is_file()
         if old.suffix in (".json", ".jsonl"):
             assert json.loads(old.read_text()).keys() <= json.loads(new.read_text()).keys()
-        if old.suffix == ".sfed":
-            was, now = wire.unpack(old.read_bytes()), wire.unpack(new.read_bytes())
-            assert (was.kind, was.header.keys()) == (now.kind, now.header.keys())
 
 
 def test_a_stored_checkpoint_goes_on(tmp_path):

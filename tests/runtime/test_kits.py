@@ -18,6 +18,7 @@ from sealfed import Config, ConfigError, FederationError
 from sealfed.base import wire
 from sealfed.cli import app
 from sealfed.output.run_folder import claimed
+from sealfed.protection.ckks import seal
 from sealfed.runtime.deploy import client, fleet
 from sealfed.runtime.deploy.connection import Connection
 from sealfed.runtime.deploy.kits import Kit
@@ -182,13 +183,19 @@ def test_check_needs_no_server_and_writes_nothing():
     assert 'Did you mean "label"' in wrong.stderr
 
 
+def greeting(facts, number):
+    roster = Kit.open("kits/server", "server").roster.digest
+    hello = {"run": facts["run"], "round": number, "terms": facts["server"], "roster": roster}
+    return hello | {"library": seal.VERSION, "may_change": False, "is_recovering": False}
+
+
 @pytest.mark.parametrize("run", ["another", "the same, from an old copy"])
 def test_a_site_keeps_its_rounds_from_a_server_that_has_lost_them(run):
     federate()
     Path("out/north/summary.json").unlink()
     before = {file: file.read_bytes() for file in Path("out/north/checkpoint").iterdir()}
     facts = json.loads(Path("out/server/checkpoint/round-000003.json").read_text())["facts"]
-    hello = {"run": "0" if run == "another" else facts["run"], "round": 0, "terms": facts["server"]}
+    hello = greeting(facts, 0) | ({"run": "0"} if run == "another" else {})
     with post_room() as post, ThreadPoolExecutor(1) as threads:
         joined = threads.submit(sealfed.join, "kits/north", "data/north.csv", "out/north")
         until(post.present)
@@ -221,6 +228,7 @@ def fated(kits):
 
 def test_two_of_four_sites_wait_for_a_third_and_say_who_took_part(kits, fated, caplog):
     caplog.set_level("INFO", "sealfed")
+    fated = [*fated, "deploy.absence=continue"]
     sites, address = [*SITES, "east"], Kit.open(kits["server"], "server").address
     sealfed.provision(QUICK, sites, address, "kits")
     shutil.copy("data/south.csv", "data/east.csv")
@@ -264,7 +272,7 @@ def test_sites_without_a_majority_keep_the_last_global_model_and_their_rows(fate
 
     pd.read_csv("data/west.csv").sort_values("age").to_csv("data/west.csv", index=False)
     facts = json.loads(Path("out/server/checkpoint/round-000001.json").read_text())["facts"]
-    hello = {"run": facts["run"], "round": 1, "terms": facts["server"]}
+    hello = greeting(facts, 1) | {"library": ""}
     with post_room() as post, ThreadPoolExecutor(1) as threads:
         joined = threads.submit(
             sealfed.join,
