@@ -129,3 +129,7 @@ def test_settings_that_nest_too_deeply_are_refused(tmp_path, form, depth):
         Config.load(tmp_path / "deep.toml")
     with pytest.raises(ConfigError, match=r"method\.options.{,60} is nested more than 100 levels"):
         Config.load(None, [line])
+
+
+def test_a_lambda_with_no_name_means_ditto():
+    assert Config(method={"lambda": 0.5}).method.name == "ditto" != Config().method.name

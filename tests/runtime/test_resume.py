@@ -265,3 +265,20 @@ def test_a_resume_goes_back_a_round_only_if_the_last_one_spoilt_the_model(
     faults.clear()
     assert_alike(run(out=tmp_path, resume=True, on_round=played.append), run())
     assert [line["round"] for line in played] == ([2, 3, 4] if spoilt else [3, 4])
+
+
+def test_a_run_of_the_first_release_keeps_moving_its_frozen_statistics(tmp_path):
+    def frozen_norm():
+        norm = torch.nn.BatchNorm1d(4).requires_grad_(False)
+        return torch.nn.Sequential(norm, torch.nn.Linear(4, 2))
+
+    def play(rounds, out=None, **train):
+        settings = config(protection="none", rounds=rounds, train=train)
+        return sealfed.run(settings, model=frozen_norm, sites=blobs(), out=out, resume=bool(out))
+
+    play(1, tmp_path, freeze_statistics=False)
+    stored = tmp_path / "config.toml"
+    stored.write_text(stored.read_text().replace("freeze_statistics = false\n", ""))
+    resumed = play(2, tmp_path).state_dict()
+    assert same(resumed, play(2, freeze_statistics=False).state_dict())
+    assert resumed["0.running_mean"].any() and not play(2).state_dict()["0.running_mean"].any()

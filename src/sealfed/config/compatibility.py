@@ -42,6 +42,10 @@ _SITE_SPECIFIC = (
 _SERVER_SETTINGS = ("rounds", "seed", "fraction", "min_sites", "protection")
 _LIBRARIES = ("sealfed", "torch")  # Known by name, since an upgrade changes their code.
 _DEEPEST = 6
+_FIRST_BEHAVIOUR = {
+    "data.split_by": "position",
+    "train.freeze_statistics": False,
+}  # Of release 0.1.
 
 
 def of_run(config: Config) -> Terms:
@@ -112,7 +116,7 @@ def _clear_step_settings(config: Config) -> dict[str, Any] | None:
 
 def known_to(stored: Mapping[str, Any], terms: Terms) -> Terms:
     """Drop the terms that an older release did not store: new digests, and unchanged defaults."""
-    defaults = flat(Config().model_dump(), depth=1) | {"data.split_by": "position"}
+    defaults = flat(Config().model_dump(), depth=1) | _FIRST_BEHAVIOUR
     kinds = set(map(_kind, stored))
     return {
         key: value

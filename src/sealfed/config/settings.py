@@ -205,6 +205,7 @@ class TrainConfig(Section):
     lr_decay: float = Field(default=0.95, gt=0, le=1)
     lr_decay_every: PositiveInt = 1
     max_grad_norm: PositiveFloat | None = None
+    freeze_statistics: bool = True
     augment: Annotated[list[_Augmentation], BeforeValidator(one_as_list)] | None = None
     gradient_checkpointing: bool = False
     device: str = "auto"
@@ -338,7 +339,9 @@ class Config(Section):
         settings = merged(task.defaults, settings) | task.fixed if task else settings
         privacy = settings.get("privacy")
         privacy = dict(privacy) if isinstance(privacy, dict | PrivacyConfig) else {}
-        if privacy.get("epsilon") or privacy.get("noise"):  # The usual default would void ε.
+        # The usual default would void ε, and would ignore a lambda, which only Ditto has.
+        has_lambda = isinstance(table := settings.get("method"), dict) and "lambda" in table
+        if privacy.get("epsilon") or privacy.get("noise") or has_lambda:
             settings = merged({"method": {"name": "ditto"}}, settings)
         return settings
 

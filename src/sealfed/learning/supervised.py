@@ -34,7 +34,7 @@ class Supervised(Trainer):
     ) -> None:
         """`forward` maps inputs to outputs, if calling the model does not."""
         if isinstance(model, nn.Module):
-            model = Weights(model.to(training.device(config.device)))
+            model = Weights(model.to(training.device(config.device)), config.freeze_statistics)
         super().__init__(model, config, schema)
         self._forward = forward or self.model
         if config.augment and len(schema.shape) != 3:

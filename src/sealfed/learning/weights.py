@@ -71,11 +71,12 @@ class Weights:
     frozen_layers: Sequence[nn.Module] = ()
     order_of_use: Sequence[str] = ()  # Of the parameters in a forward pass, once it is traced.
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, freeze_statistics: bool = True) -> None:
         self.model = model
         self.aliases: dict[str, list[str]] = {}
         self.parameters: dict[str, nn.Parameter] = {}
-        self.frozen_layers, self.constants = layers.frozen(model), []
+        self.frozen_layers = layers.frozen(model) if freeze_statistics else []
+        self.constants = []
         fixed = {id(each) for layer in self.frozen_layers for each in layer.buffers(recurse=False)}
         first_names: dict[int, str] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():

@@ -43,7 +43,7 @@ def _without_adapter(backbone: Backbone, tune: str, config: Config, schema: Sche
     model = backbone.unadapted(schema.classes, tune).to(backbone.source.device)
     enable_checkpointing(model, config)
     forward = Logits(model, backbone)
-    weights = Weights(model)
+    weights = Weights(model, config.train.freeze_statistics)
     if tune == "all":
         head = [model.get_submodule(name) for name in head_of(model)]
         weights.new_head = [parameter for module in head for parameter in module.parameters()]
