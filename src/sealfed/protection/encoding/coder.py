@@ -59,7 +59,7 @@ class Coder:
         context.digits[name] = steps.layout.digits_for(result.error)
         ranges = list(steps.layout.bounds)
         is_steady = not last or expected_ranges.suit(expected, ranges)
-        is_worth_it = expected_ranges.are_worth_it(steps.layout, result.error)
+        is_worth_it = expected_ranges.are_worth_it(steps.layout, result.error / slack)
         context.ranges[place] = (ranges, is_steady) if is_worth_it else ([], False)
         return request.from_changes(result.mean)
 
