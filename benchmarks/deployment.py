@@ -1,11 +1,10 @@
-"""Real federations on loopback with TLS, beside Flower's SecAgg+. Training is a random change.
+"""Real federations on loopback with TLS. Training is a random change.
 
-python benchmarks/deployment.py [overhead] [comeback] [middling] [large] [secagg] [upload]
+python benchmarks/deployment.py [overhead] [comeback] [middling] [large] [upload]
 """
 
 import json
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -132,58 +131,6 @@ def large():
         print(row.format(protection, sites, *federation(LARGE, sites, protection, 2)), flush=True)
 
 
-def secagg():
-    """One round with every party in this process, so no time goes to a network."""
-    from flwr.app import Context, RecordDict
-    from flwr.client import NumPyClient
-    from flwr.client.mod import secaggplus_mod
-    from flwr.clientapp import ClientApp
-    from flwr.common import ndarrays_to_parameters
-    from flwr.common.serde import message_from_proto, message_to_proto
-    from flwr.server import LegacyContext, ServerConfig
-    from flwr.server.strategy import FedAvg
-    from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
-    from flwr.supercore.run import Run
-    from flwr.supercore.task_identity import TaskIdentity
-
-    class Client(NumPyClient):
-        def fit(self, parameters, config):
-            change = np.random.default_rng().standard_normal(LARGE, np.float32)
-            return [parameters[0] + 0.05 * change], 16, {}
-
-    app = ClientApp(lambda context: Client().to_client(), [secaggplus_mod])
-    sent = {"up": 0, "down": 0}
-
-    def carried(message, way):
-        proto = message_to_proto(message)
-        sent[way] += proto.ByteSize()
-        return message_from_proto(proto)
-
-    nodes = {n: Context(1, n, {}, RecordDict(), {}) for n in range(2, 6)}
-
-    class Grid:
-        run = Run.create_empty(1)
-
-        def get_node_ids(self):
-            return list(nodes)
-
-        def send_and_receive(self, messages, timeout=None):
-            return [
-                carried(app(carried(m, "down"), nodes[m.metadata.dst_node_id]), "up")
-                for m in messages
-            ]
-
-    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
-    first = ndarrays_to_parameters([np.zeros(LARGE, np.float32)])
-    strategy = FedAvg(fraction_evaluate=0, min_fit_clients=4, initial_parameters=first)
-    context = LegacyContext(Context(1, 1, {}, RecordDict(), {}), ServerConfig(1), strategy)
-    began = time.perf_counter()
-    DefaultWorkflow(SecAggPlusWorkflow(3, 2, max_weight=16))(Grid(), context)
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    up, down = (sent[way] / 4 / LARGE for way in ("up", "down"))
-    print(f"| SecAgg+ | 4 | {seconds:.1f} | {up:.2f} | {down:.2f} | {peak / 1024:.0f} in all | |")
-
-
 def upload():
     from sealfed.runtime.deploy import fleet
     from sealfed.runtime.deploy.connection import Connection
@@ -209,5 +156,5 @@ def upload():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["overhead", "comeback", "large", "upload", "secagg"]:
+    for part in sys.argv[1:] or ["overhead", "comeback", "large", "upload"]:
         globals()[part]()

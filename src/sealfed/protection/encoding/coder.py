@@ -51,6 +51,7 @@ class Coder:
         expected, result = expected_ranges.with_headroom(last), None
         if is_steady:
             result = yield from self._mean_within(expected, steps, context)
+        slack = expected_ranges.HEADROOM if result else 1
         while result is None:
             context.values_at = (steps.layout, 0) if steps.layout else None
             total = yield context.timer("encrypt", steps.upload, context.reply_id)
