@@ -126,7 +126,7 @@ def large():
     print(
         "| | Sites | Seconds | Up | Down | Server, MB | A site, MB |\n|---|--:|--:|--:|--:|--:|--:|"
     )
-    for protection, sites in (("ckks", 4), ("ckks", 8), ("none", 4)):
+    for protection, sites in (("ckks", 4), ("secagg", 4), ("none", 4)):
         row = "| `{}` | {} | {:.1f} | {:.2f} | {:.2f} | {:.0f} | {:.0f} |"
         print(row.format(protection, sites, *federation(LARGE, sites, protection, 2)), flush=True)
 

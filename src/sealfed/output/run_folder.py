@@ -87,7 +87,8 @@ class RunFolder:
         if stored.get("method", {}).get("name") == _FIRST_METHOD:
             is_named = "name" in config.method.model_fields_set
             config = config if is_named else config.updated("method", name=_FIRST_METHOD)
-        if "freeze_statistics" not in stored.get("train", {}):  # Its checkpoints hold them.
+        freezes = stored.get("train", {}).get("freeze_statistics", False)
+        if not freezes and "freeze_statistics" not in config.train.model_fields_set:
             config = config.updated("train", freeze_statistics=False)
         split_by = stored.get("data", {}).get("split_by", _FIRST_SPLIT)
         return config.with_defaults(stored.get("min_sites", _FIRST_MIN_SITES), split_by)
