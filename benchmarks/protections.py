@@ -17,6 +17,7 @@ from functools import partial
 import numpy as np
 from round import WEIGHTS, Stock
 from targets import CONFIG
+from threadpoolctl import threadpool_limits
 
 import sealfed
 from sealfed.base.timing import Timer
@@ -205,6 +206,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    threadpool_limits(1)  # Idle threads would spin on the one core, and count as CPU time.
     logging.disable(logging.WARNING)
     for part in filter(None, options.parts):
         {"rounds": rounds, "members": members, "lora": lora}[part]()
