@@ -252,6 +252,25 @@ def test_a_round_that_a_site_finished_before_a_crash_stands():
     ]
 
 
+def test_the_final_model_is_kept_even_if_its_holders_drop_when_first_asked():
+    asked = set()
+
+    def fate(federation, name, message):
+        if (name, federation.stage) == ("west", ("close", 4)) and not asked:
+            federation.away["west"] = 10**9
+            return "drop", "before"
+        if message.kind == "fetch-final-state" and name not in asked:
+            asked.add(name)
+            return "drop", "before"
+        return None
+
+    federation = Federation(fate, "continue", return_wait=0.5)
+    assert federation.serve()["unreached"] == ["west"]
+    federation.away = {}
+    federation.serve()
+    assert same(*(federation.sites[name].result.state_dict() for name in ("east", "west")))
+
+
 def test_a_site_that_comes_after_the_opening_is_told_why_it_cannot_join():
     def fate(federation, name, message):
         if federation.stage == ("train", 1):

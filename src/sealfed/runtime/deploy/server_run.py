@@ -210,9 +210,9 @@ class ServerRun:
         """Returns the sites that were away. The final model is kept for them, under their keys."""
         closers = [site for site in self._expected() if site not in self._facts["unscored"]]
         self._wait_briefly(closers)
-        present = self._attendance.present()
         if unscored := [site for site in self._expected() if site not in closers]:
-            self._keep_final_state(unscored)
+            self._keep_final_state(unscored, closers)
+        present = self._attendance.present()
         told = self._coordinator.dismiss(present, self._run_log.attendance(), finished=True)
         told |= self._dismiss_late(sorted(set(present) - told))  # They restarted just then.
         if away := sorted(set(self._expected()) - told):
@@ -223,9 +223,20 @@ class ServerRun:
             )
         return away
 
-    def _keep_final_state(self, sites: list[str]) -> None:
-        if message := self._coordinator.final_state_for(sites):
-            write_atomically(self._folder.path / FINAL_STATE, message)
+    def _keep_final_state(self, sites: list[str], holders: list[str]) -> None:
+        """No holder may be dismissed before this, or the others could never get the model."""
+        file = self._folder.path / FINAL_STATE
+        for _ in range(_MOST_FAILURES):
+            if file.exists():
+                return
+            if message := self._coordinator.final_state_for(sites):
+                write_atomically(file, message)
+                return
+            self._wait_briefly(holders)
+        raise FederationError(
+            f"Only {', '.join(holders)} can pass the final model on to {', '.join(sites)}. When "
+            "one of them is back, repeat the server's command."
+        )
 
     def _end_for_latecomers(self, summary: dict[str, Any]) -> dict[str, Any]:
         """For a finished run, whose other sites may have left long ago."""
