@@ -191,7 +191,7 @@ def test_sites_that_are_late_killed_slow_or_failing_catch_up(cluster, tmp_path):
         until(lambda: "Joined" in Path("west.log").read_text())
         Path("go").touch()
 
-    # While north stalls, rounds lose their quorum, and are played again once west is there.
+    # North stalls past the deadline after the model's sum, so those rounds lose only their scores.
     release("north-1-stall")
     assert cluster.wait("west") == 9
     release("north-4-stall")
@@ -200,7 +200,8 @@ def test_sites_that_are_late_killed_slow_or_failing_catch_up(cluster, tmp_path):
     cluster.assert_all_end_well()
 
     absent = {line["round"]: line["absent"] for line in lines("server")}
-    assert (absent[3], absent[5], absent[6]) == (["west"], ["south"], ["south"])
+    # North may still be on its way back from a stall.
+    assert [set(absent[n]) - {"north"} for n in (3, 5, 6)] == [{"west"}, {"south"}, {"south"}]
     models = [load_file(f"out/{site}/global/model.safetensors") for site in SITES]
     assert same(models[0], models[1]) and same(models[0], models[2])
     assert {2, 5, 6} <= {line["round"] for line in lines("west")}
