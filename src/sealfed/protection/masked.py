@@ -28,8 +28,9 @@ class MaskedChannel(ABC):
 
     def __init__(self, keys: SiteKeys, masks: Masks) -> None:
         self._keys, self._masks = keys, masks
-        self.masked_width: lanes.Width | None = self.width(masks.sites)
-        self._spare_bits = 64 - self.width(masks.sites).bits
+        width = self.width(masks.sites)
+        self.masked_width: lanes.Width | None = width
+        self._spare_bits = 64 - width.bits
 
     @classmethod
     @abstractmethod

@@ -55,6 +55,7 @@ class Coordinator:
         self._config, self._roster, self._sites = config, roster, sorted(roster.sites)
         self._messenger, self._timer, self._may_change = Messenger(transport), timer, may_change
         self._relay, self._protection = Relay(self._messenger), config.protection.chosen
+        self._clear_steps = steps.for_method(config)
         self.members: list[str] | None = None  # While a round can have no others.
 
     def greet(self, sites: Sequence[str], run: str, facts: Mapping[str, Any]) -> set[str]:
@@ -202,10 +203,7 @@ class Coordinator:
             outcome.sums += 1
 
     def _new_sum(self, upload: wire.Message) -> Sum:
-        adders = {
-            **self._protection.server_side(self._relay.key_id or ""),
-            **steps.for_method(self._config),
-        }
+        adders = {**self._protection.server_side(self._relay.key_id or ""), **self._clear_steps}
         if (scheme := upload.field("scheme", str)) not in adders:
             raise MessageError("The upload was made with another protection.")
         return adders[scheme](upload.field("topic", str))
@@ -234,7 +232,7 @@ class Coordinator:
     def _require_members(self, sites: Collection[str], outcome: RoundOutcome) -> None:
         if not (missing := sorted(set(self.members or ()).difference(sites))):
             return
-        refused = [site for site in missing if site in {*outcome.abstained, *outcome.rejected}]
+        refused = sorted({*outcome.abstained, *outcome.rejected}.intersection(missing))
         if not refused:
             raise MembersAway(f"{outcome.name} stopped: {', '.join(missing)} did not answer.")
         reason = f"{outcome.name} stopped: {', '.join(refused)} could not take part in it."

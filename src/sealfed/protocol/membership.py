@@ -70,8 +70,8 @@ class Membership:
         """Raise unless this site may upload among these members."""
         if len(names) < self.min_sites:
             raise MessageError(f"The round has {len(names)} members, fewer than min_sites.")
-        for stranger in sorted(set(names) - self.roster.sites.keys())[:1]:
-            self.roster.require(stranger)
+        if strangers := set(names) - self.roster.sites.keys():
+            self.roster.require(min(strangers))
         if stage == "check":  # Only settings are compared, before the members are fixed.
             return
         record, members, before = self._record, _text(names), asdict(self._record)

@@ -3,7 +3,6 @@
 import logging
 import secrets
 from collections.abc import Callable
-from itertools import count
 from typing import Any
 
 from sealfed.base.errors import ConfigError, FederationError, UpdateError
@@ -121,15 +120,16 @@ class ServerRun:
     def _play(self, stage: Callable[[], RoundOutcome]) -> None:
         """A round that fails is played again once its members, or enough sites, are there."""
         failures = 0
-        for attempt in count(1):
+        for attempt in range(1, _MOST_ATTEMPTS + 1):
             self._events.running()
             self._run_log.start_round()
             self._attendance.refresh()
             try:
-                return self._record(stage())
+                self._record(stage())
+                return
             except (FederationError, UpdateError) as error:
                 if isinstance(error, MostAbstained) and self._go_back(error):
-                    return None
+                    return
                 is_failure = not isinstance(error, MembersAway)
                 failures += is_failure
                 # A site that refuses its part in the opening's statistics has exited.
@@ -142,7 +142,6 @@ class ServerRun:
                 log.warning("%s It will be tried again.", error)
                 waits = self._config.deploy
                 self._gather(waits.start_wait if self._round < 0 else waits.return_wait)
-        return None
 
     def _record(self, outcome: RoundOutcome) -> None:
         self._run_log.attend(outcome)
