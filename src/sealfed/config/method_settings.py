@@ -31,12 +31,24 @@ class MethodSettings(Section):
     model_config = pydantic.ConfigDict(defer_build=True)  # Only `method_table` is ever validated.
 
     name: Annotated[str, pydantic.AfterValidator(_known_method)] = "finetune-cv"
+    """The federated algorithm, or your own as `"file.py:function"`. The default becomes `ditto`
+    under differential privacy, or if `lambda` is set."""
     options: dict[str, Any] = {}
+    """Any settings for your own method, which reads them as `site.settings.options`."""
     server_optimizer: Literal["none", "momentum", "adam", "yogi"] = "none"
+    """Treats each round's mean update as a gradient for this optimiser, as FedAvgM, FedAdam and
+    FedYogi do."""
     server_lr: pydantic.PositiveFloat | None = None
+    """The server optimiser's step size, which Flower calls `eta` or `server_learning_rate`. The
+    default is 0.03 for `adam` and `yogi`, and otherwise 1."""
     server_momentum: float | None = pydantic.Field(default=None, ge=0, lt=1)
+    """The decay of the server optimiser's first moment, β₁. The default is 0.7 for `momentum`, and
+    otherwise 0.9."""
     server_beta2: float = pydantic.Field(default=0.99, ge=0, lt=1)
+    """For the server optimisers `adam` and `yogi`, the decay of the second moment."""
     server_tau: pydantic.PositiveFloat = 0.001
+    """For the server optimisers `adam` and `yogi`, the constant that is added to the square root of
+    the second moment."""
 
     @property
     def traits(self) -> "Method":

@@ -35,10 +35,19 @@ ProtectionName = Annotated[str, AfterValidator(_known)]
 
 
 class ProtectionConfig(Section):
+    """How the sites' updates are hidden from the server."""
+
     name: ProtectionName = "ckks"
+    """`ckks` is secure aggregation with homomorphic encryption, and `secagg` is secure aggregation
+    with masks alone. `ckks-classic` is the weaker scheme of the pFedCKKS paper. `none` sends
+    plaintext."""
     outer: PositiveInt = 28
+    """For `ckks-classic`, the bits of the two outer primes: more than `inner`, and at most 60."""
     inner: PositiveInt = 26
+    """For `ckks-classic`, the bits of the inner prime and of the scale."""
     as_published: bool = False
+    """For `ckks-classic` in a simulation, behaves as stock TenSEAL does: it neither corrects the
+    gain from rescaling nor refuses values that could wrap around."""
 
     @property
     def chosen(self) -> "Protection":

@@ -1,4 +1,4 @@
-"""A study's settings. docs/config.md describes each key."""
+"""A study's settings. `make docs` copies the docstring under each key to docs/settings.md."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
@@ -108,44 +108,104 @@ _Plugin = Annotated[str, pydantic.AfterValidator(_names_a_function)]
 
 
 class DataConfig(Section):
+    """Where the examples are, how to read them, and how to divide them among the sites."""
+
     path: _Path | None = None
+    """A file, a folder, a glob pattern, or a data set such as `hf://owner/name`."""
     test: _Path | None = None
+    """A separate test set, which is used in place of `test_share`. Its rows go to the sites that
+    its site column or its file names give, or else are divided evenly."""
     loader: _Plugin | None = None
+    """Your own function that reads one site's data, as `"file.py:function"`."""
     columns: Names | None = None
+    """The names of the columns, for files that have no header."""
     rename: dict[str, str] = {}
+    """Maps the column names in the files to the names that the config uses."""
     encoding: Annotated[str, pydantic.AfterValidator(_known_encoding)] = "utf-8"
+    """The character encoding of text files, such as `"cp1252"` or `"utf-16"`."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark. It is needed only if every number is ambiguous, as 1,234 is."""
     sheet: str | None = None
+    """The sheet to read from a workbook. By default it is the one with the label's column."""
     images: _Path | None = None
+    """The folder that a table's image file names are relative to. By default it is the table's."""
     image_size: (
         Annotated[list[_Side], BeforeValidator(one_as_list), Field(min_length=1, max_length=2)]
         | None
     ) = None
+    """Images are stretched to this side, or to this height and width. By default they keep their
+    size if all have the same one, of at most 256 pixels a side. Otherwise they get their mean size,
+    reduced to at most 64. `leaf-celeba` uses 84, and a pretrained model its own size."""
     features: Names | None = None
+    """The only columns to use as inputs. They are used even if they look like personal details."""
     ignore: Annotated[list[str], BeforeValidator(one_as_list)] | None = None
+    """Columns that are never used."""
     categories: Annotated[list[str], BeforeValidator(one_as_list)] | None = None
+    """Columns to treat as categories, even if they hold numbers or up to about 1,000 values."""
     levels: dict[str, _Values] = {}
+    """Lists a column's categories, as in `{ ward = ["icu", "day"] }`, so that the sites need not
+    tell each other which ones they have."""
     min_category_rows: PositiveInt = 5
+    """How many of a site's rows must hold a label or a category before the site tells the others of
+    it."""
     ranges: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
+    """Gives a column's usual range, as in `{ age = [18, 90] }`. The column is then centred on the
+    middle of the range and divided by a quarter of its width."""
     accept_differences: Annotated[list[str], BeforeValidator(one_as_list)] = []
+    """Columns in which this site really differs from the others, so that it does not stop for them.
+    `"updates"` in the list also accepts unusually large updates."""
     missing: Annotated[_Values | dict[str, _Values], BeforeValidator(_valid_missing)] = []
+    """More spellings of a missing value. In a table by column, `"*"` stands for every column, as in
+    `{ "*" = "n/k", chol = 0 }`."""
     label: str | None = None
+    """The column to predict. By default it is the one named `label`."""
     labels: dict[str, _Values] | None = None
+    """Merges and renames labels, as in `{ absent = 0, present = [1, 2, 3, 4] }`. Labels that it
+    does not list stay as they are."""
     time: str | None = None
+    """For a survival study, the column of times to the event or to censoring. The label then says
+    whether the event happened, and the default model is `cox`."""
     classes: _Classes | None = None
+    """Lists the labels, so that the sites need not tell each other which ones they have. A count
+    such as 62 means 0 to 61. By default they are those of the training rows."""
     task: Literal["classification", "regression"] | None = None
+    """Whether the label is a class or a quantity. By default its values decide."""
     group: str | None = None
+    """A column, such as the patient, whose rows must stay together: at one site under `split`, and
+    on one side of the test split at all sites. Each group is held out with probability
+    `test_share`."""
     prompt: str | None = None
+    """For a language model, the column that holds the prompt, or a template of columns such as
+    `"Q: {question}"`. Write `{{` for a brace. A line break is added unless it ends in white
+    space."""
     response: str | None = None
+    """For a language model, the column or template of the answer to learn. If a cell is a list of
+    texts, the first is learnt, and ROUGE-L counts all of them as right."""
     messages: str | None = None
+    """For a language model, the column that holds whole chats."""
     chat: bool | None = None
+    """Whether the prompt and the response go through the model's chat template. By default they do
+    if their cells hold messages."""
     text: Annotated[Names, Field(max_length=2)] | None = None
+    """The column of text to classify, or for a language model to continue. A language model also
+    takes a template, or two columns to classify as a pair."""
     site: str | None = None
+    """The column that names the site of each row. With neither this nor `split`, each file is a
+    site."""
     split: Literal["iid", "dirichlet"] | None = None
+    """Divides one data set among simulated sites: at random (`"iid"`), or so that each site has its
+    own mix of labels (`"dirichlet"`)."""
     sites: int | None = Field(default=None, ge=2)
+    """Under `split`, the number of sites, by default 10. Otherwise only this many of the largest
+    sites are kept."""
     alpha: PositiveFloat = 0.5
+    """The concentration of the Dirichlet split. A lower value makes the sites more unlike."""
     test_share: float = Field(default=0.2, ge=0, lt=1)
+    """The share of each site's rows that is held out for testing."""
     split_by: Literal["position", "content"] | None = None
+    """How rows are assigned to sites and to the test set. `"position"` shuffles them and cuts at
+    the exact share. `"content"` decides from each row's own values, so that adding a row moves no
+    other. The default is `"content"` under differential privacy, and otherwise `"position"`."""
 
     @pydantic.model_validator(mode="after")
     def _check_sites_and_labels(self) -> Self:
@@ -167,49 +227,123 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
+    """Which model is trained, and what it starts from."""
+
     name: Annotated[_Path, pydantic.AfterValidator(_known_model)] | None = None
+    """A built-in network, a regression, a pretrained model's Hub id or folder, or your own
+    `"file.py:function"`. The default is `cnn` for images, `lstm` for text, and otherwise `mlp`."""
     tune: Literal["lora", "all", "head"] | None = None
+    """What is trained in a pretrained image model: a LoRA adapter and the head, all weights, or
+    only the head. The default is `"all"` under a method for whole models, and otherwise
+    `"lora"`."""
     revision: str | None = None
+    """A pretrained model's branch, tag or commit on the Hub, by default `main`. The saved models
+    record the commit, and are loaded with it."""
     quantization: Literal["none", "nf4"] = "none"
+    """`"nf4"` holds a pretrained model's frozen linear layers in four bits, as QLoRA does. It needs
+    the `quantization` extra."""
     options: dict[str, pydantic.JsonValue] = {}
+    """Keyword arguments for your own model's function. A function with an argument named `options`
+    gets the whole table."""
     targets: Names | None = None
+    """The layers that LoRA adapts, by the ends of their names, or `"all-linear"`. The default is
+    PEFT's for the architecture, or else the query and value layers, or else all. Routed experts,
+    and Mamba's `dt_proj` and `out_proj`, cannot be adapted."""
     lora_dropout: float | None = Field(default=None, ge=0, lt=1)
+    """The dropout on a LoRA adapter's inputs. The default is that of `adapter`, or else 0."""
     adapter: _Path | None = None
+    """The folder or Hub id of a PEFT LoRA adapter to start from. It brings its own targets, and may
+    use rsLoRA and a rank for each layer. DoRA and other variants are refused."""
     warm_start: _Path | None = None
+    """An earlier run's folder, one of its model folders, or a `.safetensors` file to start from."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The number type of a pretrained model's frozen weights. `"auto"` is bfloat16 on a GPU that
+    supports it, and otherwise float32. Adapters are always float32."""
     max_length: int | None = Field(default=None, ge=8, le=2**20)
+    """The most tokens in an example. The default is 128 for `lstm`, 25 for `leaf-sent140`, and 512
+    for a language model, or less if the model takes less."""
     vocabulary: int = Field(default=16_384, ge=2, le=2**22)
+    """For `lstm` and `leaf-sent140`, the rows of the embedding that words are hashed to. Words that
+    share a row cannot be told apart."""
     reference: dict[str, str | bool | int | float] = {}
+    """For a regression, the level of each column that its other levels are compared with, by
+    default the first. A column named here is a category. For the label, give the value that is not
+    the event."""
     ridge: NonNegativeFloat = 0.0
+    """For a regression, λ in a penalty of λ/2 · ‖β‖² on all but the intercepts. Numbers and
+    yes-or-no columns are standardised for it. Intervals then come from the penalised information
+    matrix, and are approximate."""
     site_effects: bool = False
+    """For a regression, fits an intercept for each site, which never leaves the site and is part of
+    its personal model. The global model has one intercept that fits all sites. `cox` does not need
+    this, since it is stratified by site."""
     curves_by: str | None = None
+    """For `cox`, a categorical input. Each of its levels gets its own survival curve."""
     times: Annotated[list[PositiveFloat], Field(min_length=1, max_length=1000)] | None = None
+    """For `cox`, the times at which the survival curves are estimated. By default there are up to
+    60, evenly spaced at round numbers."""
 
 
 class TrainConfig(Section):
+    """How each site trains in a round."""
+
     epochs: PositiveInt | None = None
+    """Passes over a site's data in each round. With neither this nor `steps`, there is one."""
     steps: PositiveInt | None = None
+    """Batches in each round, in place of `epochs`."""
     batch_size: PositiveInt = 10
+    """Examples in a batch. If the model has batch normalisation, a last batch of one example joins
+    the batch before it."""
     micro_batch_size: PositiveInt | None = None
+    """Examples in one forward pass. Gradients accumulate over the batch, so a small value saves
+    memory and leaves the step the same."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
+    """The optimiser, whose state is reset in each round. `lstm` and `leaf-sent140` default to
+    `"adamw"`."""
     lr: PositiveFloat = Field(
         default_factory=lambda known: 0.001 if known.get("optimizer") == "adamw" else 0.05
     )
+    """The learning rate. The default is 0.05 for SGD and 0.001 for AdamW. For `lstm` and
+    `leaf-sent140` it is 0.003, unless `optimizer` is set."""
     head_lr: PositiveFloat | None = None
+    """For an image model under `model.tune = "all"` and AdamW, the learning rate of the new head.
+    `lr` is then that of the pretrained weights."""
     momentum: float = Field(default=0.0, ge=0, lt=1)
+    """The momentum of SGD."""
     weight_decay: NonNegativeFloat = 0.0
+    """The optimiser's weight decay, as in PyTorch."""
     loss: _Plugin | None = None
+    """Your own loss, as `"file.py:function"`. It takes outputs and targets, and returns the batch's
+    mean."""
     class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
+    """Weights each class in the training loss: `"balanced"`, or a weight for each label. Scores are
+    never weighted."""
     warmup_steps: NonNegativeInt = 0
+    """The learning rate rises from 0 over this many of a site's steps, counted across rounds."""
     lr_schedule: Literal["constant", "cosine", "linear", "exponential"] = "constant"
+    """How the learning rate falls from round to round. `"cosine"` and `"linear"` would reach 0 one
+    round after the last, so such a run cannot be resumed with more rounds. Fine-tuning after the
+    last round keeps its own rate."""
     lr_decay: float = Field(default=0.95, gt=0, le=1)
+    """Under the exponential schedule, the factor by which the learning rate is multiplied."""
     lr_decay_every: PositiveInt = 1
+    """Under the exponential schedule, the rounds from one decay to the next."""
     max_grad_norm: PositiveFloat | None = None
+    """Clips each batch's gradient to this norm, before any proximal term is added. It gives no
+    differential privacy: see `privacy.clip` for that."""
     freeze_statistics: bool = True
+    """Whether a frozen normalisation layer also keeps its running statistics. If not, they follow
+    the data and are averaged."""
     augment: Annotated[list[_Augmentation], BeforeValidator(one_as_list)] | None = None
+    """Random changes to each training image. `flip` is left to right, `crop` keeps 70% to 100% of
+    each side, `rotate` turns by up to 15°, and `colour` changes contrast and brightness."""
     gradient_checkpointing: bool = False
+    """Recomputes a pretrained model's activations in the backward pass, to save memory."""
     device: str = "auto"
+    """A torch device, such as `"cpu"` or `"cuda:1"`. `"auto"` takes a GPU if there is one."""
     workers: int | None = Field(default=None, ge=1, le=1024)
+    """The number of processes that run a simulation's sites. By default there is one for each core,
+    once the job is large enough to gain from them."""
 
     @pydantic.model_validator(mode="after")
     def _epochs_or_steps(self) -> Self:
@@ -221,17 +355,36 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
+    """How the models are scored."""
+
     rows: NonNegativeInt | None = None
+    """The test rows that a site scores after each round, by default all. With 0, rounds are not
+    scored. The final scores always use all test rows."""
     metrics: _Plugin | None = None
+    """Your own metrics, as `"file.py:function"`. The function takes outputs and targets, and
+    returns `{name: one value for each example}`."""
     answers: NonNegativeInt = 16
+    """The test rows at each site that a language model generates answers to, for ROUGE-L."""
     max_new_tokens: PositiveInt = 64
+    """The most tokens in a generated answer, also in `sealfed predict`."""
     mmlu: _Path | None = None
+    """Scores a language model on the MMLU benchmark. Give `hf://cais/mmlu`, or a folder whose
+    `test/` and `dev/` hold its CSV files."""
     shots: NonNegativeInt = 5
+    """The worked examples before each MMLU question. Fewer are used where they do not fit."""
     error: bool = False
+    """In a simulation, measures how far each securely aggregated mean is from the exact one, as
+    `l1_error`. All sites then run in one process. A sweep turns this on by default."""
     folds: int | None = Field(default=None, ge=2, le=100)
+    """Cross-validates in this many folds. `data.test_share` then defaults to 0."""
     leave_one_site_out: bool = False
+    """In a simulation, scores each site with a model that only the other sites trained."""
     validation_share: float = Field(default=0.0, ge=0, le=0.5)
+    """The share of each site's training rows that is set aside for choosing the best round and
+    model."""
     alone: bool | None = None
+    """Whether each site also trains a model on its own rows alone, for comparison. By default it
+    does on a table, with `mlp` or your own model."""
 
     @property
     def extra_training(self) -> str | None:
@@ -249,11 +402,20 @@ class EvalConfig(Section):
 
 
 class PrivacyConfig(Section):
+    """Differential privacy by DP-SGD. It is on if `epsilon` or `noise` is set."""
+
     epsilon: PositiveFloat | None = None
+    """The privacy budget ε that a site may spend over the whole run. Each site chooses its noise to
+    fit."""
     noise: PositiveFloat | None = None
+    """The noise multiplier, in place of `epsilon`. The summary then gives the ε that was spent."""
     clip: PositiveFloat = 1.0
+    """The norm to which each example's gradient is clipped."""
     delta: float = Field(default=1e-5, gt=0, lt=1)
+    """The δ of the guarantee. Keep it well below one over a site's number of examples."""
     statistics_share: float = Field(default=0.15, gt=0, le=0.5)
+    """The share of the budget that is spent on scaling, class counts and categories. At 0.15, the
+    noise in training is about 8% larger for it."""
 
     @pydantic.model_validator(mode="after")
     def _epsilon_or_noise(self) -> Self:
@@ -270,33 +432,66 @@ class PrivacyConfig(Section):
 
 
 class SweepConfig(Section):
+    """The runs that `sealfed sweep` compares. The other commands ignore this table."""
+
     seeds: Annotated[list[int] | int, BeforeValidator(_valid_seeds)] = 1
+    """How many seeds each setting is run with, counting up from `seed`, or a list of them."""
     baseline: bool = True
+    """Whether each setting is also run in plaintext, with `protection.name = "none"`."""
     tolerance: float = Field(default=0.01, ge=0, lt=1)
+    """How much worse than plaintext a setting may score and still count as equal: a difference in
+    AUC, accuracy or concordance, or a share of an error."""
     vary: dict[str, Any] = {}
+    """Lists of values by key, as in `vary.train.lr = [0.01, 0.1]`. Every combination is run.
+    `--vary` replaces the list for its key."""
     cases: dict[str, dict[str, Any]] = {}
+    """Named tables of settings. Each is applied on top of the config and `--set`, is crossed with
+    `vary` for the keys that it does not set, and may have its own `vary`."""
 
 
 class AuditConfig(Section):
-    colluders: list[str] = []
+    """What a simulation keeps for `sealfed audit`."""
+
+    colluders: Annotated[list[str], BeforeValidator(one_as_list)] = []
+    """Sites that the audit treats as colluding with the server. Their keys and every site's updates
+    are written to the run's folder, so this needs a simulation with `--record`."""
 
 
 class LogConfig(Section):
+    """Where a run's figures are copied to, on the local disk."""
+
     tensorboard: bool = False
+    """Writes TensorBoard's event files to `tracking/` in the run's folder."""
     mlflow: Annotated[_Path, pydantic.AfterValidator(_local_folder)] | None = None
+    """A folder for MLflow's SQLite database, `mlflow.db`. Runs that share it appear side by side in
+    the experiment `sealfed`."""
 
 
 class DeployConfig(Section):
+    """How long a deployment waits, and what it does about a missing site."""
+
     absence: Literal["wait", "continue"] = "wait"
+    """With `"wait"`, the run waits for a missing site. With `"continue"`, a round goes on without
+    it if `min_sites` are left, and sites may join late. The other sites can then estimate the
+    updates of those that come and go. Every party must have the same value."""
     deadline: PositiveFloat = 3600
+    """The seconds that a site has for each step of a round, including training. Time spent waiting
+    for the server to accept its upload does not count."""
     silence: float = Field(default=15, ge=1)
+    """A site that sends no heartbeat for this many seconds counts as missing."""
     start_wait: NonNegativeFloat = 600
+    """The seconds to wait for the other sites once `min_sites` have joined, and later for a site
+    that goes missing."""
     return_wait: NonNegativeFloat = 60
+    """The seconds to wait for sites that the run could do without: after a resume, before a retry,
+    and at the end."""
     upload_memory: PositiveFloat = 512
+    """The megabytes of uploads that the server receives at one time. It always accepts at least two
+    uploads."""
 
 
 class Config(Section):
-    """A study's settings, checked and immutable. docs/config.md describes each key.
+    """A study's settings, checked and immutable. docs/settings.md describes each key.
 
     Example:
         `Config(rounds=5, method={"name": "fedper"})`
@@ -309,9 +504,16 @@ class Config(Section):
     """
 
     rounds: PositiveInt = 30
+    """The number of rounds. In each, the sites train locally and their updates are averaged."""
     seed: int = Field(default=0, ge=0, lt=2**63)
+    """Fixes the test split, the initial weights, the order of the batches and the sampling of
+    sites."""
     fraction: float = Field(default=1.0, gt=0, le=1)
-    min_sites: int = Field(default=3, ge=2)  # If unset, `resolved` lowers it for two sites.
+    """The share of the sites that is sampled for each round, and never fewer than `min_sites`. In a
+    deployment, a value below 1 needs `deploy.absence = "continue"`."""
+    min_sites: int = Field(default=3, ge=2)
+    """The fewest sites whose values may be added together. With fewer, the run stops. If it is
+    unset, a study of two sites uses 2, and each can then work out the other's update."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     method: Annotated[SerializeAsAny[MethodSettings], BeforeValidator(parse_method_table)] = Field(

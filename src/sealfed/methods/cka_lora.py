@@ -27,10 +27,17 @@ _POWER_ITERATIONS = 2
 
 class CkaSettings(columns.ColumnSettings):
     beta: float = Field(default=1.0, ge=0, le=100)
+    """For `cka-lora`, β in a block's importance, exp(-βC). A larger value encrypts fewer columns in
+    the blocks that resemble others."""
     shares: list[NonNegativeFloat] = Field(default=[1.0, 1.0, 1.0], min_length=3, max_length=3)
+    """For `cka-lora`, how a layer's quota is divided among columns that several sites propose, the
+    highest scores, and each site's own best."""
     quotas: bool = True
+    """For `cka-lora`, false gives every layer `hidden_columns` (the paper's ablation A1)."""
     negotiation: bool = True
+    """For `cka-lora`, false encrypts every column that any site proposes (ablation A2)."""
     rsvd: bool = True
+    """For `cka-lora`, false makes the server take a dense SVD (ablation A3)."""
 
     @model_validator(mode="after")
     def _some_share(self) -> Self:

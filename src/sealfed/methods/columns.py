@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 class ColumnSettings(SelectiveSettings):
     hidden_columns: NonNegativeInt = 19
+    """For `cka-lora`, the most columns of a layer's matrix A that are encrypted."""
 
 
 @dataclass(frozen=True)

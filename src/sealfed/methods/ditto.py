@@ -8,6 +8,7 @@ from sealfed.methods.finetune import PersonalSettings
 
 class DittoSettings(PersonalSettings):
     lambda_: NonNegativeFloat = Field(default=2.0, alias="lambda")
+    """For `ditto`, the weight λ of the term that keeps a personal model near the global one."""
 
 
 def ditto(site: Learner) -> Round:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 class FedPerSettings(MethodSettings):
     head: Names | None = None
+    """For `fedper`, the names of the modules that stay local. The default is the module named
+    `head` unless it runs first, and otherwise the layer that runs last."""
 
 
 def fedper(site: Learner) -> Round:

@@ -8,6 +8,7 @@ from sealfed.methods.base import Learner, Method, Round
 
 class FedProxSettings(MethodSettings):
     mu: NonNegativeFloat = 0.01
+    """For `fedprox`, the weight μ of the term that keeps local training near the global model."""
 
 
 def fedprox(site: Learner) -> Round:

@@ -9,10 +9,13 @@ from sealfed.methods.fedavg import fedavg
 
 class PersonalSettings(MethodSettings):
     personal_lr: PositiveFloat | None = None
+    """The learning rate of the personal model. The default is `train.lr` × 0.3 for `ditto`, and ×
+    0.1 for `finetune` and for the first pass of `finetune-cv`."""
 
 
 class FinetuneSettings(PersonalSettings):
     finetune_epochs: PositiveInt = 2
+    """For `finetune`, the epochs for which each site fine-tunes the final global model."""
 
 
 def finetune(site: Learner) -> None:

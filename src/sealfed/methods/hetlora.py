@@ -20,7 +20,9 @@ from sealfed.protection.requests import share
 
 class HetLoraSettings(MethodSettings):
     decay: float = Field(default=0.99, gt=0, le=1)
+    """For `hetlora`, the share of its rank, rounded down, that a site keeps when it prunes."""
     penalty: NonNegativeFloat = 0.005
+    """For `hetlora`, the weight in the loss of Σ ‖B's last columns‖ · ‖A's last rows‖."""
 
 
 def hetlora(site: Learner) -> Round:

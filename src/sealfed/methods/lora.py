@@ -49,14 +49,24 @@ class AdapterSettings(MethodSettings):
     """The adapter's shape, under whichever method tunes it, and its randomised SVD."""
 
     ranks: Ranks | None = None
+    """The rank of each site's LoRA adapter, up to 1,024: one for all, a table by site name, or a
+    list. A list is given to the sites in the order of their names, and repeats if it is short. The
+    default is the rank of `model.adapter`, or else 8."""
     alpha: PositiveFloat | None = None
+    """LoRA's alpha, which is the same at every rank. By default each adapter is scaled by 2."""
     rslora: bool = False
+    """Scales a LoRA adapter by alpha / √rank in place of alpha / rank."""
     oversampling: int = Field(default=8, ge=0, le=MOST_RANK)
+    """The extra columns in the randomised SVD that merges the sites' adapters."""
     power_iterations: int | None = Field(default=None, ge=0, le=20)
+    """The power iterations of that SVD, by default 0 for `lora` and 2 for `cka-lora`. Under `lora`,
+    each one sends a round's bytes again."""
 
 
 class LoraSettings(AdapterSettings):
     rule: Literal["changes", "flexlora"] = "changes"
+    """For `lora`, whether the sites average their changes to the adapter, or their whole adapters
+    as FlexLoRA does."""
 
 
 @dataclass(frozen=True)

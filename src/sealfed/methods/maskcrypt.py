@@ -22,6 +22,7 @@ _EXPOSED = "maskcrypt/exposed"  # Each global value as the server last saw it.
 
 class MaskSettings(selective.SelectiveSettings):
     hidden_share: float = Field(default=0.01, gt=0, le=1)
+    """For `maskcrypt`, the share of the parameters that is encrypted. Buffers always are."""
 
 
 def maskcrypt(site: Learner) -> Round:

@@ -13,8 +13,13 @@ _CLIP = "nbafl/clip"
 
 class NbaflSettings(MethodSettings):
     nominal_epsilon: PositiveFloat = 50.0
+    """For `nbafl`, the ε in its formula for the noise, whose δ is `privacy.delta`. It is not a
+    privacy guarantee."""
     exposures: PositiveInt = 1
+    """For `nbafl`, the number of uploads L that its formula assumes an attacker sees."""
     clip: PositiveFloat | None = None
+    """For `nbafl`, the norm C to which a site clips its weights. The default is twice the initial
+    model's norm."""
 
 
 def nbafl(site: Learner) -> Round:

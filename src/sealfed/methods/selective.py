@@ -23,6 +23,8 @@ SERVER_SETTINGS = (
 
 class SelectiveSettings(AdapterSettings):
     calibration_rows: PositiveInt = 8
+    """For `cka-lora`, `she-lora` and `maskcrypt`, the training rows on which a site measures what
+    is most worth encrypting."""
 
 
 def normalised(weights: Sequence[float]) -> arrays.Floats:

@@ -17,6 +17,8 @@ _WHOLE = 10**6  # Shares of a site's score are sent in millionths.
 
 class SheSettings(columns.ColumnSettings):
     budgets: Budgets | None = None
+    """For `she-lora`, how many columns each site encrypts, in any of the forms of `ranks`. The
+    default is `hidden_columns`."""
 
 
 def she_lora(site: Learner) -> Round:

@@ -11,8 +11,11 @@ from sealfed.protection.requests import share
 
 class SloraSettings(LoraSettings):
     sparse_rounds: PositiveInt = 3
+    """For `slora`, how many of the rounds belong to its first stage, of sparse fine-tuning."""
     density: float = Field(default=0.1, gt=0, le=1)
+    """For `slora`, the share of each adapted layer's weights that the first stage tunes."""
     sparse_lr: PositiveFloat | None = None
+    """For `slora`, the learning rate of the first stage. The default is `train.lr`."""
 
 
 def slora(site: Learner) -> Round:

@@ -1,4 +1,4 @@
-"""A site's own limits on the studies that it joins. docs/deployment.md describes each key."""
+"""A site's own limits on the studies that it joins. docs/settings.md describes each key."""
 
 import importlib.machinery
 import os
@@ -23,14 +23,27 @@ _IMPORTABLE = tuple(importlib.machinery.all_suffixes())
 
 
 class Policy(Section):
+    """The keys of the file that a site gives to `sealfed join --policy`, apart from the config."""
+
     protections: Annotated[list[ProtectionName] | None, BeforeValidator(one_as_list)] = None
+    """The values of `protection.name` that the site accepts. If unset, this key refuses none."""
     allow_readable_updates: bool = False
+    """Whether the site accepts a study whose server could read its updates: one with the protection
+    `none`, or the method `cka-lora`, `she-lora` or `maskcrypt`."""
     fixed_members: bool = False
+    """Whether the site insists on `deploy.absence = "wait"`."""
     min_sites: int = Field(default=2, ge=2)
+    """The fewest sites in any sum that this site is part of. If the members may change, it skips
+    smaller rounds and stays in the run."""
     min_rows: PositiveInt = 10
+    """The site refuses a study if it has fewer rows than this to train on."""
     max_epsilon: PositiveFloat | None = None
+    """If set, the study must set `privacy.epsilon`, to no more than this."""
     max_delta: float = Field(default=1e-5, gt=0, lt=1)
+    """With `max_epsilon`, the largest `privacy.delta` that the site accepts."""
     approved_code: Annotated[list[_Digest] | None, BeforeValidator(one_as_list)] = None
+    """If set, each Python file that the study names, and each module beside it in the kit, must
+    have one of these SHA-256 digests."""
 
     @classmethod
     def of(cls, source: Mapping[str, Any] | str | Path | None) -> Self:
