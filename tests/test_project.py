@@ -32,6 +32,11 @@ def test_the_server_needs_neither_torch_nor_the_code_that_holds_a_key():
     assert not loaded & {"torch", "sealfed.protection.ckks.key"}
 
 
+def test_a_site_starts_without_the_servers_libraries_or_the_charts():
+    loaded = loaded_by("import sealfed.runtime.deploy.client")
+    assert not loaded & {"sqlalchemy", "uvicorn", "matplotlib", "sklearn", "torch._dynamo"}
+
+
 def test_help_imports_nothing_heavy():
     assert not loaded_by("import sealfed.cli") & {"torch", "numpy", "pydantic", "tenseal"}
 
@@ -179,8 +184,7 @@ def test_an_example_is_a_valid_config(example):
     assert Config.load(example).data.path
 
 
-def test_flowers_private_modules_are_imported_in_one_place():
+def test_flowers_private_modules_are_imported_in_two_files():
     private = r"(import|from) flwr\.(?!(app|clientapp|serverapp|serverapp\.strategy)\s)"
-    assert [path.name for path, text in SOURCES.items() if re.search(private, text)] == [
-        "flwr_internals.py"
-    ]
+    users = {path.name for path, text in SOURCES.items() if re.search(private, text)}
+    assert users == {"flwr_internals.py", "flwr_server_internals.py"}

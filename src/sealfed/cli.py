@@ -68,7 +68,7 @@ def main(
 ) -> None:
     """Federated learning in which the server adds up updates that it cannot read."""
     sys.excepthook = terminal.show_traceback
-    # Imports make half a million lasting objects. Searching them all for garbage, as they load
+    # Imports make half a million lasting objects. Searching them all for garbage, now and then
     # and again at the exit, would take a quarter of a short command's time.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     atexit.register(gc.freeze)
@@ -101,7 +101,8 @@ def run(
             config = folder / "config.toml"
         settings = Config.load(config, overrides or ())
         with console.progress(settings.rounds, notes) as advance:
-            from sealfed.runtime.simulation import federation
+            with _importing():
+                from sealfed.runtime.simulation import federation
 
             result = federation.run(
                 settings,
@@ -136,7 +137,8 @@ def plan(
     terminal.show_log()
     with _plain_errors():
         settings = Config.load(config, overrides or ())
-        from sealfed.tools.plan import forecast, plan_text
+        with _importing():
+            from sealfed.tools.plan import forecast, plan_text
 
         found = forecast.plan(
             settings, bandwidth=bandwidth, latency=latency, loss=loss, tcp=tcp, tolerance=tolerance
@@ -158,8 +160,9 @@ def predict(
     overrides: Overrides = None,
 ) -> None:
     """Write CSV to standard output: for each row of INPUT, the model's prediction."""
-    from sealfed.output import spreadsheet
-    from sealfed.tools import predict
+    with _importing():
+        from sealfed.output import spreadsheet
+        from sealfed.tools import predict
 
     terminal.show_log()
     with _plain_errors():
@@ -179,8 +182,9 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
     """Score a finished model on labelled rows, such as those of a new hospital."""
-    from sealfed.output import console, evaluation_text
-    from sealfed.tools import evaluate
+    with _importing():
+        from sealfed.output import console, evaluation_text
+        from sealfed.tools import evaluate
 
     terminal.show_log()
     with _plain_errors():
@@ -423,7 +427,8 @@ def join(
             raise ConfigError("Name a folder for this site's models, with --out DIR.")
         if not overwrite and repeats.site_has_finished(kit, out, config, overrides or ()):
             return terminal.echo(f"The run in {out} has finished. For a new one, change --out.")
-        from sealfed.runtime.deploy import client
+        with _importing():
+            from sealfed.runtime.deploy import client
 
         members = [name.strip() for name in accept_members.split(",")]
         result = client.join(kit, data, out, overwrite=overwrite, accept_members=members, **options)
@@ -476,6 +481,18 @@ def _passphrase(file: Path | None) -> str | None:
     if file is None:
         return None
     return file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Imports leave next to no garbage, so their objects go straight to the oldest generation."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 
@@ -64,14 +65,14 @@ def test_a_worker_does_not_keep_a_dead_runs_lock(tmp_path):
         assert len(run(tmp_path).rounds) == 2
 
 
-def error_with_small_files(out, limit, **options):
+def error_with_small_files(limit, work, *arguments, **options):
     """In a fork, since the limit would hit the test runner's own files."""
     import resource
 
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         try:
-            run(out, 8, resume=True, **options)
+            work(*arguments, **options)
         except sealfed.SealfedError as error:
             told.send(str(error))
 
@@ -86,9 +87,18 @@ def error_with_small_files(out, limit, **options):
 
 @posix
 def test_a_limit_too_low_for_a_ciphertext_is_refused_at_the_start(tmp_path):
-    message = error_with_small_files(tmp_path, 102_400, protection="ckks")
+    message = error_with_small_files(102_400, run, tmp_path, protection="ckks")
     assert "only 102,400 bytes" in message and "ulimit -f" in message
     assert not contents(tmp_path)
+
+
+@posix
+def test_a_server_refuses_such_a_limit_before_it_listens(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        kits = sealfed.provision({}, ["a", "b", "c"], address, tmp_path / "kits")
+        message = error_with_small_files(102_400, sealfed.serve, kits["server"], tmp_path / "out")
+    assert "only 102,400 bytes" in message
 
 
 @posix
@@ -102,7 +112,7 @@ def test_a_limit_too_low_for_a_ciphertext_is_refused_at_the_start(tmp_path):
 )
 def test_a_limit_on_file_size_is_named_and_loses_nothing(tmp_path, limit, options, file, remedy):
     run(tmp_path, 1)
-    message = error_with_small_files(tmp_path, limit, **options)
+    message = error_with_small_files(limit, run, tmp_path, 8, resume=True, **options)
     assert any(part in message for part in file.split("|"))
     assert all(part in message for part in (str(tmp_path), "File too large", "ulimit -f", remedy))
     assert load_file(tmp_path / "global/model.safetensors")

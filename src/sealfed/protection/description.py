@@ -69,6 +69,9 @@ class Protection(ABC):
     def check(self, *, sums_adapters: bool) -> None:  # noqa: B027
         """Raise ValueError if the settings cannot work, as for a method that sums adapters."""
 
+    def check_system(self) -> None:  # noqa: B027
+        """Raise ConfigError if a limit on this process would make its sums fail."""
+
     def new_keys(self) -> dict[str, bytes]:
         """Any keys that all sites need beside their common secret."""
         return {}

@@ -55,8 +55,14 @@ class Coordinator:
         self._config, self._roster, self._sites = config, roster, sorted(roster.sites)
         self._messenger, self._timer, self._may_change = Messenger(transport), timer, may_change
         self._relay, self._protection = Relay(self._messenger), config.protection.chosen
+        self._protection.check_system()
         self._clear_steps = steps.for_method(config)
         self.members: list[str] | None = None  # While a round can have no others.
+
+    @property
+    def round(self) -> int:
+        """The last complete round: 0 is the opening, and -1 is before it."""
+        return self._relay.round
 
     def greet(self, sites: Sequence[str], run: str, facts: Mapping[str, Any]) -> set[str]:
         """Returns the sites that accept the run. Each says which keys and state it holds."""

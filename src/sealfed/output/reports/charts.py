@@ -1,4 +1,7 @@
-"""Matplotlib figures in the pages' style, as inline SVG."""
+"""Matplotlib figures in the pages' style, as inline SVG.
+
+Matplotlib is imported with the first chart, since workers and many runs draw none.
+"""
 
 import io
 import threading
@@ -8,10 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib
 from markupsafe import Markup
-from matplotlib import ticker
-from matplotlib.figure import Figure
 
 from sealfed.output import scores
 
@@ -39,6 +39,7 @@ _STYLE: Any = {
     "axes.titlesize": 10,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
+    "axes.titley": 1.0,  # Searching for a free place would measure every tick label again.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -67,20 +68,26 @@ class Chart:
 
 @contextmanager
 def chart(panels: int = 1, height: float = 3.0) -> Iterator[Chart]:
+    import matplotlib
+    from matplotlib.backends.backend_svg import FigureCanvasSVG
+    from matplotlib.figure import Figure
+
     # Glyphs are drawn by the reader's browser, so those that Matplotlib's font lacks do no harm.
     with _DRAWING, matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         figure = Figure((_WIDTH, height), layout="constrained")
+        canvas: Any = FigureCanvasSVG(figure)
         made = Chart(figure, figure.subplots(1, panels, squeeze=False)[0])
         yield made
         text = io.StringIO()
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
+        # savefig would draw the figure twice, the first time only to lay it out.
+        canvas.print_svg(text, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     made.svg = Markup("<svg" + text.getvalue().partition("<svg")[2])
 
 
 def scale(axis: Any, figure: str, logarithmic: bool = False) -> None:
     """Set the ticks that suit a metric."""
+    from matplotlib import ticker
+
     if logarithmic:
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})
         low, high = axis.get_data_interval()

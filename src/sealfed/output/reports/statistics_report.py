@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from markupsafe import Markup
-from matplotlib import ticker
 
 from sealfed.output import statistics_text
 from sealfed.output.reports import charts, page
@@ -104,7 +103,7 @@ def _survival(curves: Mapping[str, Sequence[Record]], time: str) -> Markup | Non
                 panel.fill_between(times, low, high, step="post", color=colour, alpha=0.14, lw=0)
         panel.set(xlabel=charts.label(time), ylabel="Without the event", ylim=(0, 1.02))
         panel.set_xlim(left=0)
-        panel.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        panel.yaxis.set_major_formatter("{x:.0%}")
         made.legend()
     return made.svg
 

@@ -51,7 +51,7 @@ class CkksClassic(default.Ckks):
         return super().new_keys() | {SCHEME: ClassicKey.generate(self.parameters).to_bytes()}
 
     def site_side(self, keys: SiteKeys) -> SiteSide:
-        seal.require_room()
+        self.check_system()
         key = _loaded(keys.keys[SCHEME])
         return _SiteSide(
             key, keys.id, Coder(CkksChannel(keys)), may_wrap=self.settings.as_published

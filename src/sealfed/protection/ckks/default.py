@@ -17,16 +17,18 @@ class Ckks(Protection):
     security_bits, library = 256, seal.VERSION
     has_masks = True
 
+    def check_system(self) -> None:
+        seal.require_room()
+
     def new_keys(self) -> dict[str, bytes]:
         return {adder.SCHEME: seal.generate_key()}
 
     def site_side(self, keys: SiteKeys) -> SiteSide:
-        seal.require_room()
+        self.check_system()
         parallel_cipher.of(keys.keys[adder.SCHEME])  # Refuses a malformed key before any training.
         return MaskedSide(MaskedCkksChannel, keys)
 
     def server_side(self, key_id: str) -> Adders:
-        seal.require_room()
         return {adder.SCHEME: partial(adder.CkksSum, key_id)}
 
     def quotes(self, job: Job) -> Iterator[Quote]:

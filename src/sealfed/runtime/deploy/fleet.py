@@ -25,6 +25,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from sealfed.base.errors import ConfigError
 from sealfed.runtime.deploy import fingerprints, kits
 from sealfed.runtime.deploy import flwr_internals as flower
+from sealfed.runtime.deploy import flwr_server_internals as superlink
 from sealfed.runtime.deploy.kits import Kit
 from sealfed.runtime.deploy.mailbox import (
     CHUNK,
@@ -151,9 +152,9 @@ def _app(mailbox: Mailbox, kit: Kit) -> ASGIApp:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.linkstate_factory = SimpleNamespace(state=lambda: link)
-    app.include_router(flower.fleet_router, dependencies=[Depends(authenticate)])
-    app.add_middleware(flower.ProtobufTranslationMiddleware)
-    app.middleware("http")(flower.http_error_translator)
+    app.include_router(superlink.fleet_router, dependencies=[Depends(authenticate)])
+    app.add_middleware(superlink.ProtobufTranslationMiddleware)
+    app.middleware("http")(superlink.http_error_translator)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         """Flower reads a whole body into memory, however large."""
@@ -189,7 +190,7 @@ class _LinkState:
         token, data = found
         metadata = Metadata(0, f"{token}/{len(data)}", 1, node_id, "", "", 0.0, 1.0, "query")
         first = ConfigRecord({FIRST_CHUNK: bytes(data[:CHUNK])})
-        return [flower.make_message(metadata, RecordDict({FIRST_CHUNK: first}))]
+        return [superlink.make_message(metadata, RecordDict({FIRST_CHUNK: first}))]
 
     def get_object_tree(self, object_id: str) -> Any:
         return flower.ObjectTree(object_id=object_id)

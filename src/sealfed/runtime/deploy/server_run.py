@@ -47,7 +47,6 @@ class ServerRun:
         self._attendance = Attendance(mailbox, self._greet, self._events)
         self._terms = compatibility.of_server(config)
         self._facts: dict[str, Any] = {"run": secrets.token_hex(16), "server": self._terms}
-        self._round = -1  # The last whole one.
         self._resumed_at: int | None = None
         self._is_recovering = False
         self._gathered: list[str] = []
@@ -70,6 +69,10 @@ class ServerRun:
         self._folder.finish(summary)
         run_report.write(self._folder.path)
         return summary
+
+    @property
+    def _round(self) -> int:
+        return self._coordinator.round
 
     def _play_all(self) -> None:
         config, coordinator, waits = self._config, self._coordinator, self._config.deploy
@@ -105,7 +108,7 @@ class ServerRun:
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._run_log.restore(checkpoint)
         self._coordinator.restore(checkpoint.round)
-        self._facts, self._round = checkpoint.facts, checkpoint.round
+        self._facts = checkpoint.facts
         log.info("Going on after round %d.", self._round)
 
     def _recover(self) -> None:
@@ -149,7 +152,6 @@ class ServerRun:
             self._run_log.end_round(outcome, {"global": None, "personal": None, "figures": {}})
         self._facts |= {"members": self._coordinator.members, "unscored": outcome.absent}
         self._run_log.save(outcome.round, self._facts, {})
-        self._round = outcome.round
         absent = f" Absent: {', '.join(outcome.absent)}." if outcome.absent else ""
         log.info("%s is done, with %d sites.%s", outcome.name, len(outcome.sites), absent)
 
