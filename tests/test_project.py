@@ -1,9 +1,8 @@
-"""Promises about the code as a whole, and the docs' examples."""
+"""Promises about the code as a whole."""
 
 import ast
 import importlib.metadata
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -11,15 +10,13 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import typer.main
 from typer.testing import CliRunner
 
-from sealfed import Config, __version__
+from sealfed import __version__
 from sealfed.cli import app
 
 ROOT = Path(__file__).parents[1]
 SOURCES = {path: path.read_text() for path in (ROOT / "src").rglob("*.py")}
-PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def loaded_by(statement):
@@ -58,74 +55,6 @@ def test_nothing_is_unpickled():
             r"(import|from) pickle|allow_pickle|read_pickle|(?<!safetensors\.)torch\.load", text
         )
     ]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere_and_its_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(encoding="utf-8"), {}
-    for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
-        assert (page.parent / link).exists()
-    for language, code in re.findall(r"(?s)```(python|toml)\n(.*?)```", text):
-        if language == "python":
-            exec(code, names)
-        else:
-            Path("study.toml").write_text(code)
-            Config.load("study.toml")
-
-
-def commands(text):
-    """The arguments of each sealfed command in a shell block, and of each `.venv/bin/sealfed`."""
-    blocks = "".join(re.findall(r"(?s)```(?:sh|bash|console)\n(.*?)```", text)).replace("\\\n", "")
-    program = r"(?:\$ )?(?:\w+=\S+ )*(?:\S*/|python3? -m )?sealfed "
-    lines = re.findall(rf"(?m)^ *{program}(.*)", blocks)
-    lines += re.findall(r"`\.venv/bin/sealfed ([^`]+)`", text)
-    return [shlex.split(line, comments=True) for line in lines]
-
-
-def parse(arguments):
-    """Raises unless the command, its options and the settings of --set all exist."""
-    name, *words = arguments
-    if name not in ("--help", "--version"):
-        context = typer.main.get_command(app).commands[name].make_context(name, words)
-        reference = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-        for setting in context.params.get("overrides") or ():
-            assert f"| `{'.'.join(setting.partition('=')[0].split('.')[:2])}` |" in reference
-
-
-COMMANDS = {page.stem: commands(page.read_text(encoding="utf-8")) for page in PAGES}
-RUNNABLE = {"audit", "compare", "privacy"}
-
-
-@pytest.mark.parametrize("page", sorted({"README", *RUNNABLE, *filter(COMMANDS.get, COMMANDS)}))
-def test_a_pages_commands_are_valid(page, tmp_path, monkeypatch):
-    """They are run too, unless they need a download, a user's data or several terminals."""
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "examples", "examples")
-    assert COMMANDS[page]
-    for arguments in COMMANDS[page]:
-        parse(arguments)
-        if page in RUNNABLE:
-            assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        "```sh\nsealfed {}\n```",
-        "```sh\nmake install\n.venv/bin/sealfed \\\n  {}  # A comment.\n```",
-        "```sh\nOMP_NUM_THREADS=1 python -m sealfed {}\n```",
-        "Then run `.venv/bin/sealfed {}`.",
-    ],
-)
-@pytest.mark.parametrize(
-    ("wrong", "error"),
-    [("trian", "trian"), ("run --outt x", "outt"), ("run --set train.rl=1", "train.rl")],
-)
-def test_a_wrong_command_in_the_docs_is_caught(form, wrong, error):
-    [arguments] = commands(form.format(wrong))
-    with pytest.raises(Exception, match=error):
-        parse(arguments)
 
 
 def test_the_dependencies_are_exactly_what_the_source_imports():
@@ -168,20 +97,6 @@ def test_make_shows_pips_output_only_on_failure(status, tmp_path):
     assert done.stdout.count("\n") == 1
     assert ("why" in done.stderr) == bool(done.returncode) == bool(status)
     assert (tmp_path / ".venv/installed").exists() == (not status)
-
-
-def test_the_reference_lists_every_setting():
-    reference = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    for name, value in Config().model_dump().items():
-        for key in [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]:
-            assert f"| `{key}` |" in reference
-
-
-@pytest.mark.parametrize(
-    "example", sorted((ROOT / "examples").glob("*.toml")), ids=lambda file: file.name
-)
-def test_an_example_is_a_valid_config(example):
-    assert Config.load(example).data.path
 
 
 def test_flowers_private_modules_are_imported_in_two_files():

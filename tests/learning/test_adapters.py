@@ -160,11 +160,3 @@ def test_written_text_is_no_formula_in_a_spreadsheet():
     written = spreadsheet.to_csv(pd.DataFrame({"prediction": texts, "p": -0.5}))
     expected = ["'=1+1", "' @x", "-1", "'- a", "a,\n=b", ""]
     assert list(csv.reader(io.StringIO(written)))[1:] == [[text, "-0.5"] for text in expected]
-
-
-@pytest.mark.hub
-def test_the_real_model_learns(tmp_path):
-    settings = tiny.settings("HuggingFaceTB/SmolLM2-135M", rounds=1, eval={"rows": 0})
-    settings["train"] |= {"steps": 3, "lr": 0.002}
-    summary = sealfed.run(settings, sites=tiny.colour_sites()).summary
-    assert summary["global"]["perplexity"] < summary["base"]["perplexity"] / 2

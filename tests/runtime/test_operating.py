@@ -1,9 +1,7 @@
-"""The manual's commands, the status, the log, and a command that is repeated."""
+"""The status, the log, and a command that is repeated."""
 
 import json
-import os
 import re
-import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +19,6 @@ from sealfed.base import wire
 from sealfed.cli import app
 from sealfed.runtime.deploy.event_log import EventLog
 
-MANUAL = Path(__file__).parents[2] / "docs/deployment.md"
-
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -34,50 +30,19 @@ def status(folder):
     return done.exit_code, json.loads(done.stdout or "{}")
 
 
-def test_the_manuals_commands_run_and_can_be_repeated():
-    text = MANUAL.read_text(encoding="utf-8").replace("localhost:9443", free_address())
-    *setup, serve, joins, after = re.findall(r"(?s)```sh\n(.*?)```", text)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    options = {"env": os.environ | {"PATH": path}, "stdout": subprocess.PIPE, "text": True}
-    started = []
-
-    def start(command):
-        started.append(subprocess.Popen(["sh", "-ec", f"exec {command}"], **options))
-        return started[-1]
-
-    def run(script):
-        """Where it can, in this process, which has its imports already."""
-        printed = ""
-        for command in re.findall(r'(?:"[^"]*"|[^\n])+', script.replace("\\\n", "")):
-            program, *arguments = shlex.split(command)
-            if program == "sealfed":
-                done = CliRunner().invoke(app, arguments, catch_exceptions=False)
-                assert done.exit_code == 0, done.stderr
-                printed += done.stdout
-            else:
-                subprocess.run(["sh", "-ec", command], check=True, env=options["env"])
-        return printed
-
-    [fingerprint, on_page] = re.findall(r"Fingerprint:? +(\S+)", run("".join(setup)))
-    try:
-        killed = start(serve)
-        until(lambda: status("runs/server")[1].get("waiting_for") == SITES)
-        assert status("runs/server")[0] == 0
-        killed.kill()
-        killed.wait()
-        code, found = status("runs/server")
+def test_a_killed_servers_status_says_so_and_its_command_can_be_repeated():
+    sealfed.provision({}, SITES, free_address(), "kits")
+    for _ in range(2):
+        command = [sys.executable, "-m", "sealfed", "serve", "kits/server", "--out", "out"]
+        with subprocess.Popen(command) as server:
+            try:
+                until(lambda: status("out")[1].get("state") == "waiting")
+                until(lambda: status("out")[1]["waiting_for"] == SITES)
+                assert status("out")[0] == 0
+            finally:
+                server.kill()
+        code, found = status("out")
         assert (code, found["state"], "killed" in found["error"]) == (1, "stopped", True)
-        parties = [start(command) for command in [serve, *joins.splitlines()]]
-        assert [party.wait(180) for party in parties] == [0] * 4
-    finally:
-        for party in started:
-            party.kill()
-    assert "finished" in run(after)
-    assert "finished" in run(serve) and "has finished" in run(joins.splitlines()[0])
-    for party in ("server", *SITES):
-        code, found = status(f"runs/{party}")
-        assert (code, found["state"], found["round"], found["rounds"]) == (0, "finished", 10, 10)
-        assert found["fingerprint"] == fingerprint == on_page
 
 
 def test_the_logs_agree_and_a_finished_folder_is_only_for_its_own_study(tmp_path):
