@@ -129,6 +129,22 @@ def test_a_node_gets_each_model_once_and_again_if_it_has_lost_it(tmp_path):
     np.testing.assert_allclose(load_file(tmp_path / "4")["w"], expected, rtol=2e-6)
 
 
+def test_the_final_model_is_sent_again_only_to_a_node_that_has_lost_it(tmp_path):
+    got_total = []
+
+    def watch(message):
+        if "final" in message.metadata.message_type:
+            grid.nodes[4].state = RecordDict()
+            if "total" in message.content["arrays"]:
+                got_total.append(message.metadata.dst_node_id)
+
+    grid = Grid(with_handlers(ClientApp()), tmp_path, watch)
+    Encrypted(FedAvg()).start(grid, record(START), 1)
+    assert got_total == [4]
+    for node in "234":
+        np.testing.assert_allclose(load_file(tmp_path / node)["w"], 43_200 / 11_100, rtol=1e-6)
+
+
 def test_a_heavy_node_that_leaves_or_fails_is_in_no_mean(tmp_path):
     def gone(message):
         return message.metadata.dst_node_id == 4 and "upload" in message.metadata.message_type

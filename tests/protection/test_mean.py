@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 import sealfed
 from sealfed import Layout, PrecisionError, UpdateError, add
-from sealfed.base import wire
+from sealfed.base import parallel, wire
 from sealfed.protection import masks
-from sealfed.protection.ckks import masked_channel, seal
-from sealfed.protection.ckks.parallel_cipher import ParallelCipher
+from sealfed.protection.ckks import masked_channel, pool, seal
 from sealfed.protection.encoding import lanes
 from sealfed.protection.requests import SumRequest
 
@@ -275,13 +274,14 @@ def test_bad_updates_are_named(second, weight, message):
 
 
 def test_blocks_that_other_processes_encrypt_and_decrypt_give_the_same_mean(key, monkeypatch):
+    monkeypatch.setattr(parallel, "_TASK_BYTES", 2**18)  # The ring goes round several times.
     updates = [{"w": np.random.default_rng(n).normal(size=500_000)} for n in range(2)]
     layout, uploads = encrypt_all(key, updates, [1, 2])
     alone, used = key.decrypt(sealfed.add(uploads), layout)["w"], []
-    monkeypatch.setattr(ParallelCipher, "_workers", lambda self, blocks: used.append(blocks) or 2)
+    monkeypatch.setattr(pool, "workers", lambda blocks: used.append(blocks) or 2)
     _, uploads = encrypt_all(key, updates, [1, 2], layout)
     assert np.array_equal(key.decrypt(sealfed.add(uploads), layout)["w"], alone)
-    assert used == [21] * 3
+    assert used == [21] * 4
     with pytest.raises(sealfed.UpdateError, match="the layout allows"):
         key.encrypt(updates[0], layout, weight=100)
 

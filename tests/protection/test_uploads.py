@@ -12,6 +12,7 @@ from helpers import PACKED, encrypt_all, flip_bit
 
 from sealfed import Layout, MessageError, SecretKey, add
 from sealfed.base import wire
+from sealfed.protection.ckks import parallel_blocks, pool
 
 UPDATES = [{"w": np.full(PACKED, value)} for value in (1.0, 2.0, 4.0)]
 
@@ -19,6 +20,10 @@ UPDATES = [{"w": np.full(PACKED, value)} for value in (1.0, 2.0, 4.0)]
 def repacked(upload, change):
     message = wire.unpack(upload)
     return wire.pack(message.kind, message.header, change([bytes(part) for part in message.parts]))
+
+
+def too_large(part):
+    return part[:9] + b"\xff" * 8 + part[17:]
 
 
 def bad_uploads(key, layout, uploads):
@@ -32,18 +37,31 @@ def bad_uploads(key, layout, uploads):
         "Expected an upload": add(uploads),
         "has 1 ciphertexts": repacked(uploads[2], lambda parts: parts[:1]),
         "wrong size": repacked(uploads[2], lambda parts: [parts[0], parts[1][:-9]]),
+        "out of range": repacked(uploads[2], lambda parts: [parts[0], too_large(parts[1])]),
     }
 
 
-def test_a_bad_upload_is_rejected_by_name_and_the_others_mean_stands(key):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_bad_upload_is_rejected_by_name_and_the_others_mean_stands(key, workers, monkeypatch):
     layout, uploads = encrypt_all(key, UPDATES, [1, 1, 1])
-    for reason, bad in bad_uploads(key, layout, uploads).items():
+    bad_ones = bad_uploads(key, layout, uploads)
+    monkeypatch.setattr(pool, "workers", lambda blocks: workers)
+    for reason, bad in bad_ones.items():
         with pytest.raises(MessageError, match=rf"uploads\[1\]: .*{reason}"):
             add([uploads[0], bad, uploads[1]])
         rejected = {}
         total = add([uploads[0], bad, uploads[1]], on_reject=rejected.__setitem__)
         assert list(rejected) == [1]
         np.testing.assert_allclose(key.decrypt(total, layout)["w"], 1.5, rtol=1e-4)
+
+
+def test_workers_add_a_list_of_uploads_to_the_same_bytes(key, monkeypatch):
+    _, uploads = encrypt_all(key, UPDATES * 3, [1] * 9)
+    monkeypatch.setattr(pool, "workers", lambda blocks: 2)
+    monkeypatch.setattr(parallel_blocks, "_UPLOADS_AT_ONCE", 4)
+    one_by_one = add(iter(uploads))
+    monkeypatch.delattr("sealfed.protection.ckks.seal.Blocks")
+    assert add(uploads) == one_by_one
 
 
 def test_a_foreign_upload_that_comes_first_cannot_displace_the_rest(key):

@@ -86,6 +86,11 @@ def unpack(data: bytes, kind: str | None = None) -> Message:
     return message
 
 
+def id_of(data: bytes) -> str:
+    """The `id` of a message that is known to be whole, without reading it all."""
+    return data[-_CHECKSUM_BYTES:].hex()
+
+
 def _header(head: memoryview) -> dict[str, Any]:
     header = json.loads(str(head, "utf-8"), parse_float=_finite, parse_constant=_finite)
     if not isinstance(header, dict):

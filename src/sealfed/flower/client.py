@@ -141,18 +141,16 @@ def _next_step(key: SecretKey, message: Message, context: Context) -> RecordDict
     layout = Layout.from_bytes(state["layout"]) if state["layout"] else None
     steps = MeanSteps(key.coder, _held(context), state["weight"], (), state["digits"], layout)
     if (decoded := steps.receive(data := total["total"].data)) is not None:
-        _keep(decoded.mean, wire.unpack(data).id, context)
+        _keep(decoded.mean, wire.id_of(data), context)
         return RecordDict({"sum": records.packed(digits=bytes([steps.digits]))})
     stored["digits"] = steps.digits
     stored["layout"] = steps.layout.to_bytes() if steps.layout else b""
-    return RecordDict({"sum": records.packed(upload=steps.upload(wire.unpack(data).id))})
+    return RecordDict({"sum": records.packed(upload=steps.upload(wire.id_of(data)))})
 
 
 def _model(key: SecretKey, sealed: ArrayRecord, context: Context) -> ArrayRecord:
     """A node decrypts each total once, although it may check it, evaluate it and train on it."""
-    total_id = (
-        sealed["id"].data.decode() if "id" in sealed else wire.unpack(sealed["total"].data).id
-    )
+    total_id = sealed["id"].data.decode() if "id" in sealed else wire.id_of(sealed["total"].data)
     if _MODEL not in context.state or context.state[_MODEL_ID]["total"] != total_id:
         if "total" not in sealed:
             raise MessageError("This node has lost the model. The server will send it again.")

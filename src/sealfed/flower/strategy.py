@@ -61,7 +61,10 @@ class Encrypted(Strategy):
                 "sealfed.flower.ClientApp and the key; their logs say what went wrong."
             )
         nodes = list(grid.get_node_ids())
-        saved = self._ask(nodes, records.FINAL, {"arrays": result.arrays})
+        holders = [node for node in nodes if node in self._holders]
+        saved = self._ask(holders, records.FINAL, {"arrays": _id_only(result.arrays)})
+        others = [node for node in nodes if node not in saved]
+        saved |= self._ask(others, records.FINAL, {"arrays": result.arrays})
         log.info("%d of %d nodes have saved the final model.", len(saved), len(nodes))
         result.arrays = _Sealed(dict(result.arrays))
         return result
@@ -101,7 +104,8 @@ class Encrypted(Strategy):
                 log.warning("In a sum of two nodes, each can work out the other's update.")
                 self._has_warned = True
             # One node is enough to tell whether the mean is precise. If not, all start again.
-            total, waiting, checked = add(uploads.values()), list(uploads), dict[int, ArrayRecord]()
+            total, waiting = add(list(uploads.values())), list(uploads)
+            checked: dict[int, ArrayRecord] = {}
             while waiting and not checked:
                 checked = self._send_total([waiting.pop(0)], total)
             for node, reply in checked.items():
@@ -146,6 +150,8 @@ class Encrypted(Strategy):
         self, nodes: Iterable[int], kind: str, content: dict[str, Any]
     ) -> dict[int, RecordDict]:
         messages = [Message(RecordDict(content), node, kind) for node in nodes]
+        if not messages:
+            return {}
         return _contents(self._grid.send_and_receive(messages, timeout=self._timeout))
 
 
@@ -180,8 +186,12 @@ def _without_total(content: RecordDict) -> RecordDict:
     copy = RecordDict(dict(content))
     for name, record in content.array_records.items():
         if records.is_packed(record):
-            copy[name] = records.packed(id=wire.unpack(record["total"].data).id.encode())
+            copy[name] = _id_only(record)
     return copy
+
+
+def _id_only(model: ArrayRecord) -> ArrayRecord:
+    return records.packed(id=wire.id_of(model["total"].data).encode())
 
 
 def _uploads(replies: dict[int, ArrayRecord]) -> dict[int, bytes]:

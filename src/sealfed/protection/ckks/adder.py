@@ -1,10 +1,12 @@
 """The server's whole part in the tuned path. Nothing here can decrypt."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from sealfed.base import wire
 from sealfed.base.errors import MessageError
-from sealfed.protection.ckks import compact, seal
+from sealfed.protection.ckks import compact, pool, seal
+from sealfed.protection.ckks.parallel_blocks import ParallelBlocks
 from sealfed.protection.encoding import lanes
 from sealfed.protection.sums import Sum
 
@@ -12,9 +14,9 @@ SCHEME = "ckks"
 
 
 class CkksSum(Sum):
-    def __init__(self, key: str | None, reply_id: str | None) -> None:
+    def __init__(self, key: str | None, reply_id: str | None, workers: int = 1) -> None:
         super().__init__(SCHEME, key, reply_id)
-        self._blocks = seal.Blocks()
+        self._blocks = ParallelBlocks(workers) if workers > 1 else seal.Blocks()
 
     def _fold(self, upload: wire.Message) -> None:
         if not upload.parts:
@@ -38,6 +40,8 @@ def add(
 ) -> bytes:
     """Add uploads as they come, holding one at a time. It needs no key.
 
+    Large uploads in a list or a tuple are added on every core.
+
     Args:
         uploads: From `SecretKey.encrypt`, or all from `SecretKey.encrypt_ranges`.
         key_id: The key that the uploads must be under. By default, the first upload's.
@@ -51,6 +55,11 @@ def add(
         MessageError: An upload is damaged, repeated or foreign, and there is no `on_reject`.
         FederationError: Only one upload was added, so the total would be that site's update.
     """
+    if isinstance(uploads, list | tuple):
+        blocks = min(map(len, uploads), default=0) // compact.FRESH_BYTES
+        if (workers := pool.workers(blocks)) > 1:
+            with suppress(MessageError):  # Adding them one by one tells which is bad.
+                return CkksSum(key_id, layout_id, workers).of(uploads)
     total = CkksSum(key_id, layout_id)
     for index, upload in enumerate(uploads):
         try:

@@ -37,10 +37,10 @@ _POLYNOMIAL_BYTES = DEGREE * _BITS // 8
 MOST_SEEDS = 16
 _SEEDS_START = _PREFIX.size + _POLYNOMIAL_BYTES
 FRESH_BYTES = _SEEDS_START + SEED_BYTES
-_WHOLE_BYTES = _PREFIX.size + 2 * _POLYNOMIAL_BYTES
+WHOLE_BYTES = _PREFIX.size + 2 * _POLYNOMIAL_BYTES
 _SIZES: dict[int, Container[int]] = {
     1: range(FRESH_BYTES, FRESH_BYTES + MOST_SEEDS * SEED_BYTES, SEED_BYTES),
-    2: [_WHOLE_BYTES],
+    2: [WHOLE_BYTES],
 }
 
 # The number of polynomials in what SEAL saves, by its size.
@@ -112,7 +112,7 @@ def with_seeds(whole: bytes, seeds_of_terms: Iterable[bytes]) -> bytes:
 
 def total_bytes(ciphertexts: int, sites: int) -> int:
     """The size of each part of a total."""
-    return _SEEDS_START + sites * SEED_BYTES if ciphertexts * sites <= MOST_SEEDS else _WHOLE_BYTES
+    return _SEEDS_START + sites * SEED_BYTES if ciphertexts * sites <= MOST_SEEDS else WHOLE_BYTES
 
 
 def _checked(part: Bytes) -> Bytes:

@@ -141,14 +141,30 @@ class Blocks:
     def _add(self, index: int, term: Any) -> Any:
         """SEAL can fail after it has added, so the term takes the sum. Gives back the old sum."""
         total = self._sums[index]
-        if term.scale != total.scale:
-            raise MessageError("It has another scale than the others.")
-        try:
-            self._evaluator.add_inplace(term, total)
-        except RuntimeError as error:
-            raise MessageError(f"SEAL refuses it: {error}.") from error
+        _add_to(term, total, self._evaluator)
         self._sums[index] = term
         return total
+
+
+def added(groups: Iterable[Sequence[memoryview]]) -> Iterator[bytes]:
+    """The sum of each group of ciphertexts, written out whole."""
+    evaluator = sealapi.Evaluator(_context(primes=1))
+    total, term = sealapi.Ciphertext(), sealapi.Ciphertext()
+    with _scratch() as file:
+        for first, *others in groups:
+            file.load(first, total)
+            for part in others:
+                _add_to(total, file.load(part, term), evaluator)
+            yield file.save(total)
+
+
+def _add_to(total: Any, term: Any, evaluator: Any) -> None:
+    if term.scale != total.scale:
+        raise MessageError("It has another scale than the others.")
+    try:
+        evaluator.add_inplace(total, term)
+    except RuntimeError as error:
+        raise MessageError(f"SEAL refuses it: {error}.") from error
 
 
 @cache
