@@ -31,8 +31,9 @@ class MethodSettings(Section):
     model_config = pydantic.ConfigDict(defer_build=True)  # Only `method_table` is ever validated.
 
     name: Annotated[str, pydantic.AfterValidator(_known_method)] = "finetune-cv"
-    """The federated algorithm, or your own as `"file.py:function"`. The default becomes `ditto`
-    under differential privacy, or if `lambda` is set."""
+    """The federated algorithm, or your own as `"file.py:function"`. `describe` makes a cohort
+    table, and `newton` fits the regressions. Under differential privacy, or if `lambda` is set,
+    `ditto` takes the place of `finetune-cv` as the default."""
     options: dict[str, Any] = {}
     """Any settings for your own method, which reads them as `site.settings.options`."""
     server_optimizer: Literal["none", "momentum", "adam", "yogi"] = "none"
