@@ -1,9 +1,12 @@
 """Chats and answers as people's files hold them, against the model's own chat template."""
 
 import json
+import re
 
+import datasets
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tiny
 import torch
@@ -135,13 +138,92 @@ def test_tools_and_their_calls_reach_the_template(tool_user, row):
     assert learnt == json.dumps(CALL) + "</s>Nine.</s>"
 
 
-def test_parquet_adds_no_other_calls_arguments(tool_user, tmp_path):
+@pytest.mark.parametrize("source", ["python", "parquet", "hub"])
+@pytest.mark.parametrize("stored", ["struct", "json"])
+def test_arrow_changes_no_calls_arguments(tool_user, tmp_path, monkeypatch, source, stored):
     calls = [CALL, {"name": "pay", "arguments": {"sum": 2.0}}]
     rows = [calling({"tool_calls": [{"function": call}]}) for call in calls]
-    study = from_file(tool_user, rows, tmp_path / "rows.parquet")
+    kinds = {"messages": datasets.List(datasets.Json())}
+    rows = datasets.Dataset.from_list(rows, datasets.Features(kinds) if stored == "json" else None)
+    if source == "python":
+        study = study_of(tool_user, rows)
+    else:
+        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+        file = tmp_path / "rows/train.parquet"
+        sites = [rows.add_column("who", [name] * 2) for name in tiny.COLOURS]
+        datasets.concatenate_datasets(sites).to_parquet(file)
+        path = f"hf://{file.parent}" if source == "hub" else file
+        data = {"path": path, "site": "who", "test_share": 0}
+        study = settled(Config(**tiny.settings(tool_user, data=data)))
     assert {learnt for _, learnt in shown(study)} == {
         json.dumps(call) + "</s>Nine.</s>" for call in calls
     }
+
+
+def test_arrow_changes_no_value_of_an_answer(llama, caplog):
+    columns = {
+        "a": [7, None],
+        "b": pa.array([[0.1], [2.5]], pa.list_(pa.float32())),
+        "c": pa.array([{"x": 1}, {"y": 2}], pa.map_(pa.string(), pa.int64())),
+        "d": [{"bed": 4}, {"bed": None}],
+    }
+    study = study_of(llama, pa.table(columns), data={"prompt": "{a} {b} {c}", "response": "d"})
+    assert [read for read, _ in shown(study)] == [
+        '<s>7 [0.1] {"x": 1}\n{"bed": 4}',
+        '<s> [2.5] {"y": 2}\n{"bed": null}',
+    ]
+    assert 'row 2: column "d" has an object with a null' in caplog.text
+
+
+def test_an_argument_that_is_declared_an_integer_is_written_as_one(tool_user):
+    kinds = {"ward": {"type": "integer"}, "beds": {"items": {"type": "integer"}}}
+    call = CALL | {"arguments": {"ward": 4.0, "dose": 2.0, "beds": [1.0]}}
+    row = calling({"function_call": call}, tools=[TOOL | {"parameters": {"properties": kinds}}])
+    _, learnt = shown(study_of(tool_user, [row]))[0]
+    assert '{"ward": 4, "dose": 2.0, "beds": [1]}' in learnt
+
+
+def writing_calls(text, condition="m.tool_calls", result="m.content"):
+    """A template that writes `text` for each call of a message that meets `condition`."""
+    return (
+        f"{{% for m in messages %}}<{{{{ m.role }}}}>{{% if {condition} %}}"
+        f"{{% for call in m.tool_calls %}}{{{{ {text} }}}}{{% endfor %}}"
+        f"{{% elif m.role == 'tool' %}}{{{{ {result} }}}}{{% else %}}{{{{ m.content }}}}"
+        "{% endif %}</s>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+
+
+@pytest.mark.parametrize("join", ["+", "~"])
+def test_a_template_that_takes_arguments_as_text_gets_json(tmp_path, join):
+    """Given an object, DeepSeek's + fails, and ~ writes it as Python does."""
+    template = writing_calls(f"call.function.name {join} call.function.arguments")
+    study = study_of(tiny.save(tmp_path, chat=template), [calling({"function_call": CALL})])
+    assert shown(study)[0][1] == 'find{"ward": 4}</s>Nine.</s>'
+
+
+def test_a_call_that_is_lost_only_beside_text_stops_the_run(tmp_path):
+    template = writing_calls("call.function | tojson", "m.tool_calls and not m.content")
+    rows = [calling({"function_call": CALL, "content": text}) for text in (None, "One moment.")]
+    with pytest.raises(DataError, match="row 2: the chat has tool calls beside text"):
+        study_of(tiny.save(tmp_path, chat=template), rows)
+
+
+@pytest.mark.parametrize("ids", [(None, None), ("call_of_another_length", "abcdef123")])
+def test_a_template_that_needs_ids_of_nine_characters_gets_them(tmp_path, ids):
+    checked = "{0} + '[' + {1} + ']' if {1} | length == 9 else raise_exception('A bad id')"
+    template = writing_calls(
+        checked.format("call.function | tojson", "call.id"),
+        result=checked.format("m.content", "m.tool_call_id"),
+    )
+    asked, answer = said("Bed?", "Nine.")
+    calls = {"role": "assistant", "tool_calls": [{"id": each, "function": CALL} for each in ids]}
+    results = [{"role": "tool", "content": "9", "tool_call_id": each} for each in reversed(ids)]
+    rows = [{"messages": [asked, calls, *results, answer]}]
+    [(read, _)] = shown(study_of(tiny.save(tmp_path, chat=template), rows))
+    first, second, *answered = re.findall(r"\[(\w{9})\]", read)
+    assert first != second
+    assert answered == (["abcdef123", first] if ids[0] else [first, second])
 
 
 @pytest.mark.parametrize(

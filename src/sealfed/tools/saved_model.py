@@ -57,7 +57,8 @@ class OpenModel:
             reading = ReadOptions(self.config.data, names, self.task.reads_text)
             table = sources.read(str(rows), reading, "test")
         else:
-            table = LoadedTable(sources.joined({"The table": sources.from_python(rows)}, names))
+            given = sources.from_python(rows, as_text=self.task.reads_text)
+            table = LoadedTable(sources.joined({"The table": given}, names))
         if schema.kind == "image" and names[0] not in table.rows:
             table.rows = table.rows.rename(columns={"image": names[0]})
         sources.require(table.rows, names)

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow.parquet as pq
 
 from sealfed.base.errors import DataError
 from sealfed.base.wording import listed, loosely, suggestion
 from sealfed.config.registry import DIGITS
-from sealfed.data.readers import compressed, layouts, sheets, statistical
+from sealfed.data.readers import arrow, compressed, layouts, sheets, statistical
 from sealfed.data.readers.sheets import ReadOptions
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def read(path: str, options: ReadOptions, split: str = "train") -> LoadedTable:
     if path == DIGITS:
         tables = {path: _digits()}
     elif path.startswith("hf://"):
-        tables = {path: _hub(path, split)}
+        tables = {path: _hub(path, split, options.as_text)}
     else:
         tables = {str(file): _file(file, options, left_out) for file in files(path)}
     site_column = next(iter(tables.values())).attrs.get(layouts.OWNER)
@@ -82,9 +83,9 @@ def require(table: pd.DataFrame, columns: Collection[str]) -> None:
             )
 
 
-def from_python(rows: Any) -> pd.DataFrame:
+def from_python(rows: Any, *, as_text: bool = False) -> pd.DataFrame:
     if hasattr(rows, "to_pandas"):
-        rows = rows.to_pandas()
+        rows = arrow.exact(arrow.table_of(rows)) if as_text else rows.to_pandas()
     return _numbered(
         rows.copy() if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, dtype=object)
     )
@@ -192,14 +193,13 @@ def _file(path: Path, options: ReadOptions, left_out: Counter[str]) -> pd.DataFr
 
 
 def _parquet(source: Path | io.BytesIO, options: ReadOptions) -> pd.DataFrame:
-    # In text, a whole number stays whole even where other rows have none.
-    table = pd.read_parquet(source, to_pandas_kwargs={"integer_object_nulls": options.as_text})
+    table = arrow.exact(pq.read_table(source)) if options.as_text else pd.read_parquet(source)
     # An index that pandas saved is no feature, but it may be the label or the site.
     named = [name for name in table.index.names if name in options.expected]
     return _numbered(table.reset_index(named))
 
 
-def _hub(path: str, split: str) -> pd.DataFrame:
+def _hub(path: str, split: str, as_text: bool) -> pd.DataFrame:
     """hf://owner/name, and optionally :subset and then @split."""
     import datasets
 
@@ -210,7 +210,7 @@ def _hub(path: str, split: str) -> pd.DataFrame:
         dataset = datasets.load_dataset(name, subset or None, split=chosen or split)
     except Exception as error:
         raise DataError(f"{path} cannot be loaded: {error}") from error
-    return _numbered(dataset.to_pandas())
+    return from_python(dataset, as_text=as_text)
 
 
 def _digits() -> pd.DataFrame:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sealfed.data.readers.arrow import Struct
+
 
 def text(cell: Any) -> str:
     """A list of texts gives a line for each, and a missing value gives no text."""
@@ -27,6 +29,11 @@ def written(value: Any) -> str:
     return "" if value is None else str(value).replace("\r\n", "\n")
 
 
+def is_from_arrow(cell: Any) -> bool:
+    """Whether the cell's objects were filled up with nulls, for the keys of all the others."""
+    return isinstance(cell, np.ndarray | Struct)
+
+
 def plain(cell: Any, *, drop_nulls: bool = False) -> Any:
     """With Python's own lists, dicts and numbers in place of NumPy's, and None for a gap."""
     if isinstance(cell, str):
@@ -38,4 +45,6 @@ def plain(cell: Any, *, drop_nulls: bool = False) -> Any:
         return [plain(each, drop_nulls=drop_nulls) for each in cell]
     if pd.isna(cell):
         return None
+    if isinstance(cell, np.floating):
+        return float(str(cell))  # With the digits of its own precision.
     return cell.item() if isinstance(cell, np.integer | np.bool_) else cell

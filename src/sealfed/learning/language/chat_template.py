@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from sealfed.base.errors import ConfigError, DataError, explain
 from sealfed.base.wording import at
 from sealfed.learning.language.chats import Chat
+from sealfed.learning.language.tool_calls import FORMATS, CallFormat
 
 _MARK = "Zq7"
 _CUE = 4  # The last letters of a question, after which any white space belongs to the answer.
@@ -22,19 +24,18 @@ class ChatTemplate:
             )
         self._tokenizer = tokenizer
         self._shown: set[str] = set()
+        self._formats: dict[
+            bool, CallFormat
+        ] = {}  # A tokenizer may have a template just for tools.
 
     def text(self, chat: Chat, end: int | None = None, *, asking: bool = False) -> str:
         """The messages before `end`. With `asking`, also what opens the assistant's next turn."""
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    chat.messages[:end], chat.tools, tokenize=False, add_generation_prompt=asking
-                )
-            )
-        except Exception as error:
-            raise DataError(
-                f"{at(chat.place)}: the chat template fails. {explain(error)}"
-            ) from None
+        messages = chat.messages[:end]
+        if any("tool_calls" in message for message in messages):
+            if bool(chat.tools) not in self._formats:
+                self._formats[bool(chat.tools)] = self._call_format(chat)
+            messages = self._formats[bool(chat.tools)].applied(messages)
+        return self._rendered(replace(chat, messages=messages), asking)
 
     def exchange(self, chat: Chat, index: int) -> tuple[str, str]:
         """The text that asks for the message at `index`, and the text that ends with it."""
@@ -61,6 +62,33 @@ class ChatTemplate:
                 )
             self._shown.add(thing)
 
+    def _rendered(self, chat: Chat, asking: bool = False) -> str:
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    chat.messages, chat.tools, tokenize=False, add_generation_prompt=asking
+                )
+            )
+        except Exception as error:
+            raise DataError(
+                f"{at(chat.place)}: the chat template fails. {explain(error)}"
+            ) from None
+
+    def _call_format(self, chat: Chat) -> CallFormat:
+        """The first in which the template writes a call's arguments, and not as Python would."""
+        arguments = {"key": _MARK}
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        trial: list[Any] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        for each in FORMATS:
+            with suppress(DataError):
+                text = self._rendered(replace(chat, messages=each.applied(trial)))
+                if _MARK in text and str(arguments) not in text:
+                    return each
+        return CallFormat()
+
 
 def turn_ending(tokenizer: Any) -> str:
     """What the template writes after an answer. It is empty if there is no such template."""
@@ -82,11 +110,12 @@ def _variations(chat: Chat, shown: set[str]) -> Iterator[tuple[str, int | None, 
 
     for index, message in enumerate(chat.messages):
         if "tool_calls" in message:
-            if "tool calls" not in shown:
+            thing = "tool calls beside text" if message["content"] else "tool calls"
+            if thing not in shown:
                 call = message["tool_calls"][0]
                 renamed = call | {"function": call["function"] | {"name": _MARK}}
-                changed = with_change(index, tool_calls=[renamed])
-                yield "tool calls", index + 1, changed, "remove such chats"
+                changed = with_change(index, tool_calls=[renamed, *message["tool_calls"][1:]])
+                yield thing, index + 1, changed, "remove such chats"
         elif (thing := f'messages of the role "{message["role"]}"') not in shown:
             # A template may write the system's message only with the next one.
             end = index + 1 + (message["role"] == "system")

@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from sealfed.base.errors import DataError
 from sealfed.base.wording import at
 from sealfed.learning.language import cell_text
-
-Message = dict[str, Any]
+from sealfed.learning.language.tool_calls import Message
 
 OPTIONAL_COLUMNS = ("system", "tools")
 
@@ -85,8 +83,7 @@ def tools(column: pd.Series) -> Iterator[list[Any] | None]:
 
 def _parsed(cell: Any) -> Any:
     if not isinstance(cell, str):
-        # Parquet, which gives arrays, fills every object up with the keys of all the others.
-        return cell_text.plain(cell, drop_nulls=isinstance(cell, np.ndarray))
+        return cell_text.plain(cell, drop_nulls=cell_text.is_from_arrow(cell))
     try:
         return json.loads(cell)
     except (RecursionError, ValueError):

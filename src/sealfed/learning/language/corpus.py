@@ -44,6 +44,13 @@ class Corpus:
         if data.task == "regression" and not self.form.label:
             raise ConfigError('data.task is "regression". Name the quantity in data.label.')
         _leave_out_empty_rows(self._pool, self.form)
+        for name, place in forms.doubtful_nulls(self.form, self._pool.table):
+            log.warning(
+                '%s: column "%s" has an object with a null, which is learnt. Parquet and Datasets '
+                "also put one for each key that only other rows have. If this is such a null, "
+                "store the column as JSON text.",
+                *(at(place), name),
+            )
         columns = self._pool.table.columns
         self._used = [*forms.needed(self.form), *forms.optional(self.form, columns)]
         roles = {*self._used, data.site, site_column, data.group, *(data.ignore or ())}
@@ -139,7 +146,7 @@ def _from_python(given: Mapping[str, Any], expected: list[str]) -> Partition:
     start = 0
     for name, pair in given.items():
         try:
-            train, test = (sources.from_python(rows) for rows in pair)
+            train, test = (sources.from_python(rows, as_text=True) for rows in pair)
         except (TypeError, ValueError) as error:
             raise DataError(
                 f'Site "{name}" must be (train, test), each a DataFrame, a Hugging Face Dataset '

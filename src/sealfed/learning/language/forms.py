@@ -12,7 +12,7 @@ from sealfed.base.errors import ConfigError, DataError
 from sealfed.base.wording import at
 from sealfed.config.settings import DataConfig
 from sealfed.data.readers import sources
-from sealfed.learning.language import cell_text, chats
+from sealfed.learning.language import cell_text, chats, tool_calls
 from sealfed.learning.language.chats import Chat
 
 KEYS = ("prompt", "response", "messages", "text", "label")
@@ -111,6 +111,17 @@ def empty_rows(config: DataConfig, table: pd.DataFrame) -> dict[str, NDArray[np.
     return {"no prompt": no_text, "no response": no_answer & ~no_text}
 
 
+def doubtful_nulls(config: DataConfig, table: pd.DataFrame) -> Iterator[tuple[str, Any]]:
+    """Each column, with its first such row, in which a null may stand for an absent key."""
+    for name in needed(config, without=["messages"]):
+        for place, cell in table[name].items():
+            if not cell_text.is_from_arrow(cell) or chats.holds_messages(cell):
+                continue
+            if cell_text.plain(cell, drop_nulls=True) != cell_text.plain(cell):
+                yield name, place
+                break
+
+
 def inputs(config: DataConfig, table: pd.DataFrame) -> list[list[str]]:
     """Each row's prompt or text, and for a classifier of pairs its second text."""
     texts = _inputs(config, table)
@@ -144,6 +155,8 @@ def as_chats(config: DataConfig, table: pd.DataFrame, *, answered: bool = True) 
         if prompt and prompt[0]["role"] != "system":
             prompt = instruction + prompt
         messages = prompt + response if prompt else []
+        if functions:
+            messages = [tool_calls.with_integers(each, functions) for each in messages]
         yield Chat(place, messages, functions, 1 if config.messages else len(prompt))
 
 
