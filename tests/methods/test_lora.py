@@ -250,10 +250,39 @@ def test_the_server_takes_no_step_in_clear_for_another_method(llama):
 @pytest.mark.parametrize("method", METHODS)
 def test_one_seed_gives_one_adapter_and_every_site_its_cut(llama, method):
     settings = tiny.settings(llama, method) | {"fraction": 0.5}
+    settings["method"]["personal_weight"] = 0
     first, second = (sealfed.run(settings, sites=tiny.colour_sites()) for _ in range(2))
     assert same(first.tensors(), second.tensors())
     for site, rank in {"north": 2, "south": 4, "west": 6}.items():
         assert same(first.tensors(site), lora_state.cut(first.tensors(), rank))
+
+
+def test_a_sites_own_adapter_lies_between_the_global_one_and_what_it_trained(llama):
+    settings = tiny.settings(llama)
+    settings["method"]["personal_weight"] = 0.25
+    federation = Federation(settings)
+    result = federation.run(0)
+    common = tiny.dense(result.tensors())
+    for site, _, _, end in federation.trainings[-3:]:
+        own, rank = result.tensors(site), lora_state.rank(end)
+        assert own.keys() == end.keys()
+        for name, trained in tiny.dense(end).items():
+            u, s, vt = np.linalg.svd(0.75 * common[name] + 0.25 * trained)
+            expected = (u[:, :rank] * s[:rank]) @ vt[:rank]
+            np.testing.assert_allclose(tiny.dense(own)[name], expected, atol=1e-5)
+    assert result.summary["personal"]["loss"] < result.summary["global"]["loss"]
+    settings["method"]["personal_weight"] = 0
+    assert same(result.tensors(), sealfed.run(settings, sites=tiny.colour_sites()).tensors())
+
+
+def test_a_site_that_missed_the_last_round_takes_the_global_adapter(llama):
+    settings = tiny.settings(llama, rounds=3) | {"fraction": 0.5, "min_sites": 2}
+    result = sealfed.run(settings, sites=tiny.colour_sites())
+    [missing] = tiny.COLOURS.keys() - set(result.rounds[-1]["sites"])
+    assert any(missing in line["sites"] for line in result.rounds)
+    for site, rank in {"north": 2, "south": 4, "west": 6}.items():
+        is_cut = same(result.tensors(site), lora_state.cut(result.tensors(), rank))
+        assert is_cut == (site == missing)
 
 
 def test_local_trains_each_site_alone_at_its_own_rank(llama):

@@ -2,6 +2,7 @@
 
 The next adapter is the truncated SVD of M = G + Σ pᵢΔᵢ, where G is the global adapter and Δᵢ what
 training changed in site i's truncation of it. That needs only products with M, which are sums.
+A site's own adapter lies between the global one and the one that it trained, and is never sent.
 """
 
 from collections.abc import Callable, Generator, Mapping
@@ -29,6 +30,7 @@ MOST_RANK = 1024
 
 _CHECKSUM = "proof of the bases"
 _DISAGREEMENT = 1e-4
+_TRAINED_IN = "lora/round"  # In `personal`: the round that the site's own adapter is from.
 
 
 def _per_site(noun: str, value: object) -> object:
@@ -67,6 +69,9 @@ class LoraSettings(AdapterSettings):
     rule: Literal["changes", "flexlora"] = "changes"
     """For `lora`, whether the sites average their changes to the adapter, or their whole adapters
     as FlexLoRA does."""
+    personal_weight: float = Field(default=0.5, ge=0, le=1)
+    """For `lora`, the weight in a site's own adapter of what it trained in the last round. The
+    rest is the global adapter. Use 0 if the sites' data is alike."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,22 @@ class Layer:
 
 
 def lora(site: Learner) -> Round:
+    import torch
+
+    trained = yield from train_and_aggregate(site)
+    if site.settings.personal_weight:
+        own = site.timer("factor", _interpolated, site, trained)
+        site.personal = own | {_TRAINED_IN: torch.tensor(site.round)}
+
+
+def finish(site: Learner) -> None:
+    """A site that missed the last round has an outdated adapter, and takes the global one."""
+    if site.personal.pop(_TRAINED_IN, None) != site.round - 1:
+        keep_own_cut(site)
+
+
+def train_and_aggregate(site: Learner) -> Generator[MeanRequest, Any, Tensors]:
+    """Update the global adapter and this site's truncation of it. Returns what the site trained."""
     keep_own_cut(site)
     trained = site.train(site.personal)
     # FlexLoRA averages whole adapters, so a site counts as erasing what lies beyond its rank.
@@ -100,6 +121,7 @@ def lora(site: Learner) -> Round:
     }
     site.shared = yield from _svd(site, layers, lora_state.head(trained))
     keep_own_cut(site)
+    return trained
 
 
 def keep_own_cut(site: Learner) -> None:
@@ -111,6 +133,21 @@ def keep_own_cut(site: Learner) -> None:
 def svd_seed(seed: int, round: int, layer: str) -> int:
     """The same at every site, so that all of them get the same factors."""
     return seeds.derive(seed, "svd", round, layer)
+
+
+def _interpolated(site: Learner, trained: Tensors) -> Tensors:
+    """The weighted mean of the global adapter and the trained one, truncated to the site's rank."""
+    weight, common, means = site.settings.personal_weight, lora_state.matrices(site.shared), {}
+    for name, own in lora_state.matrices(trained).items():
+        terms = (1 - weight, common[name]), (weight, own)
+        mean = lowrank.added(Factors(p * factors.b, factors.a) for p, factors in terms)
+        means[name] = lowrank.truncated(
+            mean, own.rank, svd_seed(site.config.seed, site.round, name)
+        )
+    head = lora_state.head(trained).items()
+    return {name: site.shared[name].lerp(own, weight) for name, own in head} | lora_state.tensors(
+        means
+    )
 
 
 def _svd(
@@ -174,4 +211,4 @@ def _changes(
     return changes, np.concatenate(checksums)
 
 
-METHOD = Method(lora, finish=keep_own_cut, settings=LoraSettings, trains="adapter")
+METHOD = Method(lora, finish=finish, settings=LoraSettings, trains="adapter")

@@ -5,7 +5,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from sealfed.base.lowrank import A, B
 from sealfed.learning.pretrained import sparse_state
 from sealfed.methods.base import Learner, Method, Round
-from sealfed.methods.lora import LoraSettings, keep_own_cut, lora
+from sealfed.methods.lora import LoraSettings, keep_own_cut, train_and_aggregate
 from sealfed.protection.requests import share
 
 
@@ -20,7 +20,7 @@ class SloraSettings(LoraSettings):
 
 def slora(site: Learner) -> Round:
     if site.round > site.settings.sparse_rounds:
-        yield from lora(site)
+        yield from train_and_aggregate(site)
         return
     start = sparse_state.zeros(site.shared, site.settings.density) | site.shared
     factors = {name for name in start if name.endswith((A, B))}
