@@ -74,6 +74,26 @@ def test_a_bad_image_is_named(tmp_path, odd):
         load(table_of(tmp_path, [png(0), png(0), odd, png(0)]), site="site")
 
 
+@pytest.mark.parametrize(
+    ("listed", "stored"),
+    [("x/o\u0308.png", "x/ö.png"), ("x/ö.png", "x/o\u0308.png"), ("x\\a.png", "x/a.png")],
+)
+def test_a_list_of_files_from_another_system(tmp_path, listed, stored):
+    write(tmp_path / stored, 7)
+    assert first_pixels(load(table_of(tmp_path, [listed] * 4), site="site")) == [[7]] * 4
+
+
+def test_a_stack_of_pages_is_refused_and_a_thumbnail_is_passed_over(tmp_path):
+    def study(second_size):
+        out, pages = io.BytesIO(), [Image.new("L", second_size, 9)]
+        Image.new("L", (8, 8), 7).save(out, "tiff", save_all=True, append_images=pages)
+        return load(table_of(tmp_path, [out.getvalue()] * 4), site="site")
+
+    assert first_pixels(study((2, 2))) == [[7]] * 4
+    with pytest.raises(DataError, match="a stack of several pages"):
+        study((8, 8))
+
+
 def test_folders_train_alike_whether_or_not_they_fit_in_memory(tmp_path, monkeypatch):
     for site, label, n in np.ndindex(2, 2, 10):
         write(tmp_path / f"data/s{site}/{['dark', 'light'][label]}/{n}.PNG", 200 * label + n)

@@ -127,8 +127,11 @@ def test_a_new_head_learns_at_its_own_rate(backbones, scans):
         assert (end[name] - start[name]).abs().max() == pytest.approx(step, rel=0.02)
 
 
-def test_a_scan_of_twelve_bits_fills_the_range(backbones):
-    scan = Image.fromarray(np.arange(1000, 1256, dtype=np.uint16).reshape(16, 16))
+@pytest.mark.parametrize(
+    "values", [np.arange(1000, 1256, dtype=np.uint16), np.linspace(0, 1, 256, dtype=np.float32)]
+)
+def test_a_scan_of_twelve_bits_or_of_fractions_fills_the_range(backbones, values):
+    scan = Image.fromarray(values.reshape(16, 16))
     rows = pd.DataFrame({"image": [scan] * 2, "label": ["a", "b"]})
     config = Config(**tiny.settings(backbones["vit"]))
     study = settled(config, sites=dict.fromkeys(tiny.COLOURS, (rows, None)))

@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+import unicodedata
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -43,7 +44,8 @@ def holds_images(column: pd.Series, folder: str | None, *, assume_paths: bool = 
     """Judged by the first cell. A file name counts if the file exists, or with `assume_paths`."""
     for (source, _), cell in column.dropna().head(1).items():
         if isinstance(cell, str) and cell.lower().endswith(IMAGES):
-            return bool(assume_paths or folder or (folder_of(source, cell, None) / cell).is_file())
+            is_assumed = assume_paths or folder
+            return bool(is_assumed or existing_file(folder_of(source, cell, None), cell))
         if isinstance(cell, dict):
             return "bytes" in cell
         return isinstance(cell, bytes | Image.Image) or getattr(cell, "ndim", 0) > 1
@@ -136,7 +138,7 @@ class ImageInputs:
         if table not in self._folders:
             # A worker may have been started in another working folder.
             self._folders[table] = folder_of(table, cell, self._folder).absolute()
-        return os.path.join(self._folders[table], cell)  # noqa: PTH118 (A Path takes far longer.)
+        return existing_file(self._folders[table], cell) or str(self._folders[table] / cell)
 
 
 class FixedImageInputs(ImageInputs):
@@ -179,4 +181,19 @@ def folder_of(source: str, name: str, folder: str | None) -> Path:
         return Path(folder)
     beside = Path(source).parent
     places = (beside / place for place in ("", *_CELEBA_FOLDERS))
-    return next((place for place in places if (place / name).is_file()), beside)
+    return next((place for place in places if existing_file(place, name)), beside)
+
+
+def existing_file(folder: Path, name: str) -> str | None:
+    """The file's path, even if the name has Windows' separators or macOS's separate accents."""
+    for spelling in _spellings(name):
+        path = os.path.join(folder, spelling)  # noqa: PTH118 (A Path takes far longer.)
+        if os.path.isfile(path):  # noqa: PTH113
+            return path
+    return None
+
+
+def _spellings(name: str) -> Iterator[str]:
+    yield name
+    for form in ("NFC", "NFD"):
+        yield unicodedata.normalize(form, name.replace("\\", "/"))

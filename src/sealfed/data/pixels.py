@@ -67,7 +67,7 @@ def header(image: Image.Image) -> tuple[bool, int, int]:
 def decoded(
     image: Image.Image, channels: int, size: tuple[int, int], stretch: bool
 ) -> NDArray[Any]:
-    """With `stretch`, a 16-bit image fills the range, which a pretrained model expects."""
+    """With `stretch`, an image of over 8 bits fills the range, as a pretrained model expects."""
     if image.size != size:
         image.draft(None, (2 * max(size),) * 2)  # A JPEG decodes much faster at a lower size.
     ImageOps.exif_transpose(image, in_place=True)
@@ -76,8 +76,8 @@ def decoded(
     if high_bit_depth:
         scale = 257 if image.mode.startswith("I;16") else 1
         values = np.asarray(image, np.float32) / scale
-        if stretch and image.mode.startswith("I"):
-            values = 255 * (values - values.min()) / (np.ptp(values) or 1)
+        if stretch and (known := values[np.isfinite(values)]).size:
+            values = 255 * (values - known.min()) / (np.ptp(known) or 1)
         image = Image.fromarray(values)
     else:
         if image.has_transparency_data:
@@ -111,4 +111,16 @@ def _opened(source: Source) -> Iterator[Image.Image]:
     with Image.open(file, formats=_FORMATS) as image:
         if image.width * image.height > MOST_PIXELS:
             raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
+        if _is_stack(image):
+            raise ValueError("it is a stack of several pages. Save the one to use as its own file")
         yield image
+
+
+def _is_stack(image: Image.Image) -> bool:
+    """A second page of another size is only a thumbnail, or a level of a pyramid."""
+    if image.format != "TIFF" or not getattr(image, "is_animated", False):
+        return False
+    image.seek(1)
+    second = image.size
+    image.seek(0)
+    return second == image.size

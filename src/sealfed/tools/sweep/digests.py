@@ -80,10 +80,11 @@ def _other_files(source: Path, data: DataConfig) -> Iterator[Path]:
         for _, column in table.items():
             cells = column.dropna()
             if len(cells) and (first := _image_name(cells.iloc[0])):
-                from sealfed.data.images import folder_of
+                from sealfed.data.images import existing_file, folder_of
 
                 folder = folder_of(str(source), first, data.images)
-                yield from (folder / name for name in map(_image_name, cells) if name)
+                for name in filter(None, map(_image_name, cells)):
+                    yield Path(existing_file(folder, name) or folder / name)
 
 
 def _image_name(cell: object) -> str | None:
