@@ -1,105 +1,118 @@
-"""Each feature on a small and a large input, by command and from Python. speed.py runs this."""
+"""Each feature on several kinds of input, through the command and from Python.
 
-import os
-import subprocess
-import sys
+    python benchmarks/features.py [CASE ...]
+
+Each is timed once. The calls from Python share one process, so they pay for an import only once.
+The case `language` downloads a model, and runs only if it is named.
+"""
+
+import argparse
+import logging
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
-import loading
+import made_up
+import tomli_w
+from clocks import python, seconds
 
 import sealfed
 from sealfed.output.reports import run_report
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+NETWORK = {"rounds": 2, "method": {"name": "fedavg"}}
+LARGE_BATCHES = NETWORK | {"train": {"batch_size": 256}}
+LANGUAGE = {
+    "rounds": 1,
+    "model": {"name": "EleutherAI/pythia-70m"},
+    "train": {"steps": 3},
+    "eval": {"answers": 0, "max_new_tokens": 8},
+}
 
 
-def timed(work, *arguments, **options):
-    started = time.perf_counter()
-    work(*arguments, **options)
-    return time.perf_counter() - started
+def desks(folder):
+    path = str(EXAMPLES / "desks.csv")
+    return {"path": path, "site": "desk", "prompt": "request", "response": "reply"}
 
 
-def command(*words):
-    line = [sys.executable, "-m", "sealfed", *map(str, words)]
-    return timed(subprocess.run, line, check=True, capture_output=True)
+SMALL = partial(made_up.table, rows=2000)
+# A title, the data, the other settings, and the features beside `run`.
+CASES = {
+    "small": ("2,000 rows", SMALL, NETWORK, "plan predict evaluate report audit export sweep"),
+    "private": ("2,000 rows, DP-SGD", SMALL, NETWORK | {"privacy": {"epsilon": 3.0}}, "plan"),
+    "long": (
+        "300,000 rows",
+        partial(made_up.table, rows=300_000),
+        LARGE_BATCHES,
+        "plan predict evaluate",
+    ),
+    "wide": (
+        "5,000 rows of 500 columns",
+        partial(made_up.wide_table, rows=5000),
+        NETWORK,
+        "plan predict",
+    ),
+    "workbook": (
+        "10,000 rows in Excel",
+        partial(made_up.table, rows=10_000, name="table.xlsx"),
+        LARGE_BATCHES,
+        "predict",
+    ),
+    "cox": (
+        "100,000 survival times, Cox",
+        partial(made_up.survival_times, rows=100_000),
+        {"model": {"name": "cox"}},
+        "predict",
+    ),
+    "texts": ("10,000 texts", partial(made_up.texts, rows=10_000), LARGE_BATCHES, "predict"),
+    "images": ("2,000 images", partial(made_up.images, count=2000), NETWORK, "plan predict"),
+    "language": ("pythia-70m, LoRA", desks, LANGUAGE, "plan predict audit"),
+}
 
 
-def row(feature, size, by_command, from_python):
-    print(f"| {feature} | {size} | {by_command:.1f} | {from_python:.1f} |", flush=True)
+def features(folder, rows, record):
+    """For each, the words of its command and the same work as a call."""
+    study, out, vary = folder / "study.toml", folder / "out", "method.name=fedavg,ditto"
+    config = sealfed.Config.load(study)
+    return {
+        "run": (
+            [study, "--out", out, *(["--record"] if record else [])],
+            lambda: sealfed.run(config, out=out, overwrite=True, record=record),
+        ),
+        "plan": ([study], lambda: sealfed.plan(config)),
+        "predict": ([out, rows], lambda: sealfed.predict(out, rows)),
+        "evaluate": ([out, rows], lambda: sealfed.evaluate(out, rows)),
+        "report": ([out], lambda: run_report.write(out)),
+        "audit": ([out], lambda: sealfed.audit(out)),
+        "export": (
+            [out, "--out", folder / "first.onnx"],
+            lambda: sealfed.export(out, folder / "second.onnx"),
+        ),
+        "sweep": (
+            [study, "--vary", vary, "--out", folder / "first"],
+            lambda: sealfed.sweep(study, folder / "second", vary=[vary]),
+        ),
+    }
 
 
-def run(feature, size, config, out, *settings):
-    sets = [f"--set={each}" for each in settings]
-    by_command = command("run", config, *sets, "--out", out, "--overwrite", "--record")
-    started = time.perf_counter()
-    result = sealfed.run(
-        sealfed.Config.load(config, settings), out=out, overwrite=True, record=True
-    )
-    row(feature, size, by_command, time.perf_counter() - started)
-    return result
-
-
-def others(size, config, out, rows, *settings):
-    sets, loaded = [f"--set={each}" for each in settings], sealfed.Config.load(config, settings)
-    row("`plan`", size, command("plan", config, *sets), timed(sealfed.plan, loaded))
-    row("`predict`", size, command("predict", out, rows), timed(sealfed.predict, out, rows))
-    row("`audit`", size, command("audit", out), timed(sealfed.audit, out))
-    row("`report`", size, command("report", out), timed(run_report.write, out))
-
-
-def ordinary(folder):
-    config, out = folder / "study.toml", folder / "out"
-    config.write_text(
-        'rounds = 2\nmethod.name = "fedavg"\ndata = {path = "a.csv", site = "site"}\n'
-    )
-    for count, batch in ((2000, 10), (300_000, 256)):
-        size, own = f"{count:,} rows", [f"train.batch_size={batch}"]
-        loading.table(folder, count)
-        for name in ("ckks-classic", "ckks"):
-            run(f"`run`, `{name}`", size, config, out, *own, f"protection.name={name}")
-        run("`run`, DP-SGD", size, config, out, *own, "privacy.noise=1.0", "train.steps=10")
-        run("`run`, `none`", size, config, out, *own, "protection.name=none")
-        others(size, config, out, folder / "a.csv", *own)
-    loading.table(folder, 2000)
-    vary = "method.name=fedavg,ditto"
-    by_command = command("sweep", config, "--vary", vary, "--out", folder / "first")
-    row(
-        "`sweep` of four runs",
-        "2,000 rows",
-        by_command,
-        timed(sealfed.sweep, config, folder / "second", vary=[vary]),
-    )
-    images = (
-        f"data.path={os.environ['FEMNIST']}",
-        "rounds=1",
-        "data.sites=105",
-        "method.name=fedavg",
-    )
-    run("`run`, `ckks`", "16,288 images, 105 sites", EXAMPLES / "femnist.toml", out, *images)
-
-
-def language(folder):
-    config, out, rows = EXAMPLES / "language.toml", folder / "out", folder / "rows.csv"
-    rows.write_text("".join((EXAMPLES / "desks.csv").read_text().splitlines(True)[:9]))
-    for model in ("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"):
-        size = model.partition("/")[2]
-        own = (
-            f"model.name={model}",
-            "rounds=1",
-            "train.steps=3",
-            "eval.answers=0",
-            "data.test_share=0.1",
-        )
-        for method in ("lora", "cka-lora"):
-            result = run(f"`run`, `{method}`", size, config, out, *own, f"method.name={method}")
-        phases = {phase: round(seconds, 1) for phase, seconds in result.summary["seconds"].items()}
-        others(size, config, out, rows, *own)
-        print(f"cka-lora on {size}: {phases}", file=sys.stderr)
+def measure(folder, title, make_data, settings, names):
+    data = make_data(folder)
+    (folder / "study.toml").write_text(tomli_w.dumps(settings | {"data": data}))
+    known = features(folder, data["path"], record="audit" in names)
+    for name in ["run", *names.split()]:
+        words, call = known[name]
+        by_command, from_python = seconds(python, "-m", "sealfed", name, *words), seconds(call)
+        cells = (f"{each:.1f}" for each in (*by_command, *from_python))
+        print(f"| {title} | `{name}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Feature | Input | Command, s | Python, s |\n|---|---|--:|--:|")
-    with tempfile.TemporaryDirectory() as place:
-        globals()[sys.argv[1]](Path(place))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    cases = parser.parse_args().cases or [name for name in CASES if name != "language"]
+    logging.disable(logging.WARNING)
+    print("| Input | Feature | Command, s | Its CPU, s | Python, s | Its CPU, s |")
+    print("|---|---|--:|--:|--:|--:|")
+    for case in cases:
+        with tempfile.TemporaryDirectory() as place:
+            measure(Path(place), *CASES[case])

@@ -1,14 +1,18 @@
-"""A round of Flower's FedAvg with and without the add-on, with four nodes in this process."""
+"""A round of Flower's FedAvg with and without the add-on, with four nodes in this process.
+
+A round is training and evaluation, with every message serialised. A figure is the best of three
+runs of three rounds. The nodes take turns, and each has every core.
+"""
 
 import logging
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-import psutil
+from clocks import seconds
 
 import sealfed.flower
+from sealfed.base import parallel
 
 # isort: split
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
@@ -17,7 +21,7 @@ from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp.strategy import FedAvg
 from flwr.supercore.task_identity import TaskIdentity
 
-ROUNDS = 3
+ROUNDS, TURNS = 3, 3
 
 
 class Grid:
@@ -54,28 +58,26 @@ def evaluate(message, context):
     return Message(RecordDict({"metrics": metrics}), reply_to=message)
 
 
-def clocks():
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return np.array([time.perf_counter(), sum(sum(p.cpu_times()[:2]) for p in processes)])
+def a_round(strategy, grid, values):
+    start = ArrayRecord([np.zeros(values, np.float32)])
+    return seconds(strategy.start, grid, start, ROUNDS) / ROUNDS
 
 
-def seconds(strategy, grid, values):
-    """Of the clock and of the CPU, for one round."""
-    started = clocks()
-    strategy.start(grid, ArrayRecord([np.zeros(values, np.float32)]), ROUNDS)
-    return (clocks() - started) / ROUNDS
+def both(key, values):
+    stock = a_round(FedAvg(), Grid(ClientApp(), key), values)
+    wrapped = sealfed.flower.Encrypted(FedAvg())
+    return stock, a_round(wrapped, Grid(sealfed.flower.ClientApp(), key), values)
 
 
 if __name__ == "__main__":
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
     logging.disable(logging.WARNING)
-    print("| Values | Evaluates | Stock, s | Encrypted, s | Stock, CPU s | Encrypted, CPU s |")
-    print("|--:|---|--:|--:|--:|--:|")
+    print(f"Cores: {parallel.count()}\n")
+    print("| Values | Stock, s | Encrypted, s | Ratio | Stock, CPU s | Encrypted, CPU s |")
+    print("|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as place:
         (key := Path(place, "key")).write_bytes(sealfed.SecretKey.generate().to_bytes())
-        for values, share in ((20_000, 0), (5_000_000, 0), (5_000_000, 1)):
-            stock = seconds(FedAvg(fraction_evaluate=share), Grid(ClientApp(), key), values)
-            wrapped = sealfed.flower.Encrypted(FedAvg(fraction_evaluate=share))
-            hidden = seconds(wrapped, Grid(sealfed.flower.ClientApp(), key), values)
-            cells = " | ".join(f"{a:.3g} | {b:.3g}" for a, b in zip(stock, hidden, strict=True))
-            print(f"| {values:,} | {'yes' if share else 'no'} | {cells} |", flush=True)
+        for values in (20_000, 5_000_000):
+            clock, cpu = np.min([both(key, values) for _ in range(TURNS)], axis=0).T
+            cells = (f"{each:.3g}" for each in (*clock, clock[1] / clock[0], *cpu))
+            print(f"| {values:,} | {' | '.join(cells)} |", flush=True)

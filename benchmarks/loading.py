@@ -1,8 +1,11 @@
 """Time and memory from files to sites that are ready to train, at two sizes of each kind.
 
+    python benchmarks/loading.py [--scale 0.1]
+
 Each figure covers reading, the encrypted agreement of ten sites, encoding and scaling.
 """
 
+import argparse
 import multiprocessing
 import resource
 import tempfile
@@ -10,30 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-from PIL import Image
-
-
-def table(folder, rows):
-    random = np.random.default_rng(0)
-    columns = {f"x{n}": random.normal(size=rows).round(4) for n in range(15)}
-    columns["x0"][::50] = np.nan
-    columns |= {f"kind{n}": random.choice(list("abcdefgh"), rows) + "-kind" for n in range(4)}
-    columns |= {"name": np.arange(rows).astype(str) + "-name", "site": np.arange(rows) % 10}
-    pd.DataFrame(columns | {"label": np.arange(rows) % 3}).to_csv(folder / "a.csv", index=False)
-    return {"path": folder / "a.csv", "site": "site"}
-
-
-def images(folder, count):
-    pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(folder / "one.jpg")
-    content = (folder / "one.jpg").read_bytes()
-    for n in range(count):
-        place = folder / f"images/site{n % 10}/label{n % 3}"
-        place.mkdir(parents=True, exist_ok=True)
-        (place / f"{n}.jpg").write_bytes(content)
-    return {"path": folder / "images"}
+from made_up import images, table
 
 
 def load(data):
@@ -58,11 +38,14 @@ def apart(work, *arguments):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--scale", type=float, default=1, help="of the sizes")
+    scale = parser.parse_args().scale
     print("| Data | Rows | Seconds | Growth of the process, MB |\n|---|--:|--:|--:|")
     for make, sizes in ((table, (250_000, 1_000_000)), (images, (25_000, 100_000))):
         for size in sizes:
             with tempfile.TemporaryDirectory() as folder:
-                rows, seconds, memory = apart(load, apart(make, Path(folder), size))
+                rows, seconds, memory = apart(load, apart(make, Path(folder), int(scale * size)))
             print(f"| {make.__name__} | {rows:,} | {seconds:.1f} | {memory:.0f} |", flush=True)
 
 

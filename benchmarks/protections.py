@@ -1,6 +1,6 @@
 """`secagg` and `ckks` through the whole protocol, beside stock TenSEAL and Flower's SecAgg+.
 
-    python benchmarks/protections.py [rounds] [members] [lora] [--femnist PATH/femnist.parquet]
+    python benchmarks/protections.py [rounds] [members] [lora]
 
 A round is the roll call, four uploads, the server's sum and four decryptions, with no training.
 It is timed on one core, after a first round. Each figure is the best of up to seven, taken in turn.
@@ -16,7 +16,6 @@ from functools import partial
 
 import numpy as np
 from round import WEIGHTS, Stock
-from targets import CONFIG
 from threadpoolctl import threadpool_limits
 
 import sealfed
@@ -186,29 +185,13 @@ def lora():
         print(f"| {name} | {(line['bytes_up'] + line['bytes_down']) / 1e6:.0f} |", flush=True)
 
 
-def femnist(path):
-    times = {name: [] for name in ("none", *OURS)}
-    for name in [*times] * 2:
-        settings = [f"data.path={path}", "method.name=fedavg", f"protection.name={name}"]
-        started = time.process_time()
-        summary = sealfed.run(sealfed.Config.load(CONFIG, [*settings, "train.workers=1"])).summary
-        times[name].append((time.process_time() - started, summary["global"]["accuracy"]))
-    print("\n| FEMNIST | Seconds | ÷ plaintext | Accuracy |\n|---|--:|--:|--:|")
-    for name, each in times.items():
-        (seconds, accuracy), (plain, _) = min(each), min(times["none"])
-        print(f"| {name} | {seconds:.1f} | {seconds / plain:.2f} | {accuracy:.1%} |")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=["rounds", "members", "lora"])
-    parser.add_argument("--femnist", metavar="PATH")
     options = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     threadpool_limits(1)  # Idle threads would spin on the one core, and count as CPU time.
     logging.disable(logging.WARNING)
-    for part in filter(None, options.parts):
+    for part in options.parts:
         {"rounds": rounds, "members": members, "lora": lora}[part]()
-    if options.femnist:
-        femnist(options.femnist)
