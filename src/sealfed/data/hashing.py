@@ -1,6 +1,7 @@
 """Hashes of a table's rows, for splits that follow content and for noticing changed data."""
 
 from collections import Counter
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -43,7 +44,10 @@ def _cells(column: pd.Series) -> list[bytes]:
     codes, values = np.arange(len(column)), column
     if column.dtype != object:
         codes, values = pd.factorize(column)
-    return list(np.array([*map(_content, values.tolist()), b""], object)[codes])
+    cells, are_numbers = values.tolist(), column.dtype.kind in "biuf"
+    # Numbers are most cells, and need none of the checks in _content.
+    contents = map(str.encode, map(str, cells)) if are_numbers else map(_content, cells)
+    return list(np.fromiter(chain(contents, [b""]), object)[codes])
 
 
 def _content(cell: Any) -> bytes:
