@@ -1,6 +1,6 @@
 """Real federations on loopback with TLS. Training is a random change.
 
-python benchmarks/deployment.py [overhead] [comeback] [middling] [large] [upload]
+python benchmarks/deployment.py [rounds] [comeback] [upload]
 """
 
 import json
@@ -83,12 +83,13 @@ def federation(values, sites, protection, rounds):
     return seconds, up / sites / values, down / sites / values, *peaks
 
 
-def overhead():
+def rounds():
+    print("| | An empty round, s | A large round, s | Up | Down | Server, MB | A site, MB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for protection in ("ckks", "secagg", "none"):
-        seconds = federation(2, 4, protection, 20)[0]
-        print(
-            f"A round with nothing to send, four sites, {protection}: {seconds:.2f} s", flush=True
-        )
+        empty, large = federation(2, 4, protection, 20)[0], federation(LARGE, 4, protection, 2)
+        row = "| `{}` | {:.2f} | {:.1f} | {:.2f} | {:.2f} | {:.0f} | {:.0f} |"
+        print(row.format(protection, empty, *large), flush=True)
 
 
 def comeback():
@@ -112,23 +113,9 @@ def comeback():
         datetime.fromisoformat([line for line in lines if words in line][-1].split()[0]).timestamp()
         for words in ("starts as", "Joined as")
     )
-    print(f"A killed site starts up in {started - launched:.1f} s", end="")
-    print(f", and is back {back - started:.2f} s after that", flush=True)
-
-
-def middling():
-    for protection in ("ckks", "none"):
-        seconds = federation(3_000_000, 4, protection, 3)[0]
-        print(f"A round of 3,000,000 values, four sites, {protection}: {seconds:.2f} s", flush=True)
-
-
-def large():
-    print(
-        "| | Sites | Seconds | Up | Down | Server, MB | A site, MB |\n|---|--:|--:|--:|--:|--:|--:|"
-    )
-    for protection, sites in (("ckks", 4), ("secagg", 4), ("none", 4)):
-        row = "| `{}` | {} | {:.1f} | {:.2f} | {:.2f} | {:.0f} | {:.0f} |"
-        print(row.format(protection, sites, *federation(LARGE, sites, protection, 2)), flush=True)
+    print("\n| A killed site | Seconds |\n|---|--:|")
+    print(f"| Starts again | {started - launched:.1f} |")
+    print(f"| Is then back in the run | {back - started:.2f} |", flush=True)
 
 
 def upload():
@@ -152,9 +139,10 @@ def upload():
                 time.sleep(0.05)
             began = time.perf_counter()
             [whole] = [reply == data for _, reply in post(b"go", ["s0"])]
-            print(f"An upload of 600 MiB: whole is {whole}, in {time.perf_counter() - began:.1f} s")
+            print("\n| Upload | Arrives whole | Seconds |\n|---|---|--:|")
+            print(f"| 600 MiB | {whole} | {time.perf_counter() - began:.1f} |")
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["overhead", "comeback", "large", "upload"]:
+    for part in sys.argv[1:] or ["rounds", "comeback"]:
         globals()[part]()

@@ -31,12 +31,13 @@ def site(size):
     ranges = sealfed.add(key.encrypt_ranges(update) for _ in range(2))
     upload, used = growth(lambda: key.encrypt(update, key.decrypt_ranges(ranges, update)))
     result = len(upload) / 1e6
-    return f"Encrypting {size:,} values: {used:.0f} MB beyond the input; the result is {result:.0f}"
+    return f"| Encrypting {size:,} values, with a result of {result:.0f} MB | {used:.0f} |"
 
 
 def server(files):
     _, used = growth(lambda: sealfed.add(file.read_bytes() for file in files))
-    return f"Adding {len(files):,} uploads of {files[0].stat().st_size / 1e6:.1f} MB: {used:.0f} MB"
+    size = files[0].stat().st_size / 1e6
+    return f"| Adding {len(files):,} uploads of {size:.1f} MB | {used:.0f} |"
 
 
 def alone(work, argument):
@@ -45,6 +46,7 @@ def alone(work, argument):
 
 
 if __name__ == "__main__":
+    print("| Work | Growth of the process at its peak, MB |\n|---|--:|", flush=True)
     alone(site, 100_000_000)
     key, update = sealfed.SecretKey.generate(), {"w": np.ones(1_000_000, np.float32)}
     layout = sealfed.Layout.fit([update] * 512)

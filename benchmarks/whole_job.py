@@ -29,6 +29,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import tomli_w
+import torch
 from PIL import Image
 
 import sealfed
@@ -61,6 +62,7 @@ def prepare(path, folder):
     for (site, part), rows in table.groupby([sites, parts]):
         rows[["image", "character"]].to_parquet(folder / f"{site}-{part}.parquet", index=False)
         np.savez(folder / f"{site}-{part}.npz", pixels[rows.index, None], rows["character"])
+    torch.manual_seed(0)
     start = cnn((1, 28, 28), CLASSES).state_dict().values()
     np.savez(folder / "start.npz", *(each.contiguous().numpy() for each in start))
 
