@@ -43,7 +43,7 @@ def summed(monkeypatch):
     """Every number that any site adds to a sum."""
     found, total = [], secure_sums.total
     monkeypatch.setattr(
-        secure_sums, "total", lambda own, **how: found.append(np.ravel(own)) or total(own, **how)
+        secure_sums, "total", lambda own, *kind: found.append(np.ravel(own)) or total(own, *kind)
     )
     return found
 

@@ -13,7 +13,7 @@ from sealfed.protection import masks
 from sealfed.protection.ckks import masked_channel
 from sealfed.protection.description import RoundContext
 from sealfed.protection.encoding import lanes
-from sealfed.protection.requests import SumRequest
+from sealfed.protection.requests import COUNT_BITS, Kind, SumRequest
 from sealfed.protection.secret import SiteKeys
 
 pytestmark = pytest.mark.parametrize("name", ["ckks", "secagg"])
@@ -78,15 +78,22 @@ def test_masks_cancel_in_a_mean_and_in_a_sum(name, sites):
     assert relative_error(first["w"], exact_mean(values, weights)) < 0.01
     assert all(np.array_equal(first["w"], other["w"]) for other in others)
 
-    rows = [[-(2**47) - index, 1e30 * index, 2.0**-100, index] for index in range(sites)]
-    [found, *_] = ring.round([SumRequest(row, whole=[True, False, False, True]) for row in rows])
+    most = (2**COUNT_BITS - 1) // sites
+    rows = [[-(2**47) - index, 1e30 * index, most, 2.0**-100, index] for index in range(sites)]
+    kinds = [Kind.INTEGER, Kind.REAL, Kind.COUNT, Kind.REAL, Kind.INTEGER]
+    [found, *_] = ring.round([SumRequest(row, kind=kinds) for row in rows])
+    assert found[2] == most * sites
     assert found == pytest.approx(np.sum(rows, axis=0), rel=1e-15)
     assert found[0] == sum(row[0] for row in rows)
 
 
-def test_a_fraction_is_no_count(name):
-    with pytest.raises(UpdateError, match="not a count"):
-        Ring(name, 2).round([SumRequest([0.5], whole=True)] * 2)
+@pytest.mark.parametrize(
+    ("number", "kind"),
+    [(0.5, Kind.INTEGER), (0.5, Kind.COUNT), (-1, Kind.COUNT), (2**COUNT_BITS, Kind.COUNT)],
+)
+def test_a_number_must_be_of_its_kind(name, number, kind):
+    with pytest.raises(UpdateError, match="A sum of integers"):
+        Ring(name, 2).round([SumRequest([number], kind=kind)] * 2)
 
 
 def test_the_sites_keys_open_no_single_upload(name):
@@ -141,6 +148,7 @@ def test_lanes_have_room_for_the_most_sites(name):
     for sites in masked_channel.LANE_BITS:
         width = channel.width(sites)
         assert 2 * width.bits >= 64
+        assert width.bits > COUNT_BITS
         assert sites * 2**width.limb_bits <= 2 ** (width.bits - 1)
         largest = np.array([2.0**53 - 1, 1 - 2.0**53])
         summed = lanes.Reader([sites * width.to_whole(largest)])

@@ -158,7 +158,7 @@ def test_by_default_headers_hold_no_count_or_score():
     network.run(0)
     messages = [wire.unpack(message) for message in network.seen]
     assert {name for message in messages for name in message.header} == {
-        *("scheme", "key", "topic", "least", "sites", "stage", "round", "digest", "names"),
+        *("scheme", "key", "topic", "least", "sites", "stage", "round", "digest", "page"),
         *("run", "roster", "library", "may_change", "members", "holds", "retired", "to"),
         "has_summed",
     }

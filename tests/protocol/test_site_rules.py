@@ -10,6 +10,7 @@ import sealfed
 from sealfed import FederationError
 from sealfed.base import wire
 from sealfed.protection.secret import SiteKeys
+from sealfed.protocol import roll_call
 from sealfed.protocol.identity import Identity
 from sealfed.protocol.keyring import Keyring
 from sealfed.protocol.membership import MOST_MEMBER_SETS, Membership
@@ -40,8 +41,14 @@ class Cheat:
         header = {"stage": stage, "round": number, "digest": self.sites["a"].digest}
         return {n: bytes(self.send(n, wire.pack("round", header)).parts[0]) for n in names}
 
+    def pages(self, entries):
+        return RollCall.pages(entries, self.network.roster.names)
+
+    def members(self, entries):
+        return self.pages(entries)[0].to_bytes()
+
     def uploads(self, entries):
-        return [self.sites[name].handle(RollCall.of(entries).to_bytes()) for name in entries]
+        return [self.sites[name].handle(self.members(entries)) for name in entries]
 
     def total(self, uploads):
         header = wire.unpack(uploads[0]).header
@@ -61,22 +68,30 @@ def changed(data, parts=None, **fields):
 
 def test_no_upload_among_fewer_than_min_sites():
     server = Cheat()
-    server.assert_refused(RollCall.of(server.call("ab")).to_bytes(), "fewer than min_sites")
+    server.assert_refused(server.members(server.call("ab")), "fewer than min_sites")
 
 
-def test_no_member_is_counted_twice():
+def test_no_masks_from_a_digest_that_leaves_out_the_sites_new_nonce():
     server = Cheat()
-    entries = server.call("ab")
-    call = RollCall([*"abb"], entries["a"] + 2 * entries["b"])
-    server.assert_refused(call.to_bytes(), "malformed")
+    [old], [new] = server.pages(server.call()), server.pages(server.call())
+    server.assert_refused(replace(new, digests=old.digests).to_bytes(), "malformed")
+
+
+def test_no_masks_from_a_page_that_only_lists_the_site_as_a_neighbour(monkeypatch):
+    monkeypatch.setattr(roll_call, "PAGE_SIZE", 2)
+    monkeypatch.setattr(roll_call, "_places", roll_call._places.__wrapped__)
+    server = Cheat()
+    entries = server.call()
+    _, second = server.pages(entries)
+    assert entries["a"] in second.entries
+    server.assert_refused(second.to_bytes(), "not that of this roll call")
 
 
 def test_no_upload_with_a_stranger():
     server = Cheat()
     entries = server.call("abc")
-    server.assert_refused(
-        RollCall.of(entries | {"x": entries["b"]}).to_bytes(), "not on the roster"
-    )
+    [call] = RollCall.pages(entries | {"x": entries["b"]}, "abcdx")
+    server.assert_refused(call.to_bytes(), "malformed")
 
 
 @pytest.mark.parametrize("signer", ["the server", "the site, for another run", "another site"])
@@ -86,7 +101,7 @@ def test_no_masks_with_a_key_that_the_peer_did_not_sign_for_this_run(signer):
     identity = {"the server": Identity("b"), "another site": network.identities["c"]}.get(signer)
     keyring = Keyring(identity or network.identities["b"], network.roster, run if identity else "0")
     entries["b"] = entries["b"][:NONCE_BYTES] + keyring.signed_agreement_key
-    server.assert_refused(RollCall.of(entries).to_bytes(), "was not signed by 'b'")
+    server.assert_refused(server.members(entries), "was not signed by 'b'")
 
 
 def test_no_secret_of_the_servers_own_making():
@@ -118,9 +133,9 @@ def test_a_repeated_message_never_gets_the_same_masks(protection):
     server = Cheat(protection)
     entries = server.call()
     first = server.uploads(entries)
-    server.assert_refused(RollCall.of(entries).to_bytes(), 'kind "total"')
+    server.assert_refused(server.members(entries), 'kind "total"')
     fresh = server.call("a")
-    server.assert_refused(RollCall.of(entries).to_bytes(), "not that of this roll call")
+    server.assert_refused(server.members(entries), "not that of this roll call")
     assert fresh["a"][:NONCE_BYTES] != entries["a"][:NONCE_BYTES]
 
     # The others' old nonces with this site's new one still make new masks.
@@ -139,7 +154,7 @@ def test_a_repeated_total_gets_no_second_upload():
 def test_by_default_the_members_never_change():
     server = Cheat(may_change=False)
     server.uploads(server.call())
-    server.assert_refused(RollCall.of(server.call("abc")).to_bytes(), "deploy.absence=continue")
+    server.assert_refused(server.members(server.call("abc")), "deploy.absence=continue")
 
 
 def test_the_opening_and_the_final_scores_have_one_set_of_members_in_any_case():
@@ -152,7 +167,7 @@ def test_the_opening_and_the_final_scores_have_one_set_of_members_in_any_case():
     before = server.sites["a"].state
     assert server.send("a", server.total(closing)).kind == "done"
     server.sites["a"].state = before
-    server.assert_refused(RollCall.of(server.call("abc", "close", 3)).to_bytes(), "scores")
+    server.assert_refused(server.members(server.call("abc", "close", 3)), "scores")
 
 
 def test_a_round_is_redone_with_only_a_few_sets_of_members():
@@ -160,7 +175,7 @@ def test_a_round_is_redone_with_only_a_few_sets_of_members():
     sets = [f"ab{other}" for other in "cdefgh"]
     for names in sets[:MOST_MEMBER_SETS]:
         assert wire.unpack(server.uploads(server.call(names))[0]).kind == "upload"
-    server.assert_refused(RollCall.of(server.call(sets[-1])).to_bytes(), "sets of members")
+    server.assert_refused(server.members(server.call(sets[-1])), "sets of members")
 
 
 def test_the_record_of_members_and_retired_keys_outlives_the_process(tmp_path):

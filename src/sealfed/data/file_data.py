@@ -13,6 +13,7 @@ from sealfed.base.wording import loosely
 from sealfed.config.registry import TEXT_MODELS
 from sealfed.config.settings import Config, DataConfig
 from sealfed.data import images, partition
+from sealfed.data.agreement import secure_sums
 from sealfed.data.agreement.budget import Budget
 from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.cells import Column
@@ -85,10 +86,13 @@ class FileData:
         return {name: sorted(values) for name, values in found.items() if values}
 
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
-        # The labels come first, so that a site with other labels stops before it offers more.
+        # A site with other labels, or other units, stops several sums before it offers a category.
         site, tabular = self.pool.site_rows(name), isinstance(self._inputs, TabularInputs)
-        label = yield from self._targets.agree(site, budget, tabular=tabular)
-        inputs, scale = yield from self._inputs.agree(site, budget)
+        label, (inputs, scale) = yield from secure_sums.together(
+            self._targets.agree(site, budget, tabular=tabular),
+            self._inputs.agree(site, budget),
+            budget,
+        )
         return Schema(**inputs, **label), scale
 
     def described(self, schema: Schema) -> Schema:

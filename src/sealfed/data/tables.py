@@ -58,10 +58,14 @@ class TabularInputs:
 
     def agree(self, site: SiteRows, budget: Budget | None) -> Summing[InputSchema]:
         """The fields of the schema that describe the inputs, and their scaling."""
-        used, unused, sites = yield from self.agree_on_columns(site, budget)
-        numeric = [feature for feature in used if feature.kind != "category"]
-        scales = yield from self._scales(numeric, site, sites, budget)
-        used = [replace(f, typical=scales[f.name].typical) if f in numeric else f for f in used]
+        features, unused, sites = yield from self._survey(site, budget)
+        numeric = [feature for feature in features if feature.kind != "category"]
+        (used, unused), scales = yield from secure_sums.together(
+            self._with_categories(features, unused, site, sites, budget),
+            self._scales(numeric, site, sites, budget),
+            budget,
+        )
+        used = [replace(f, typical=scales[f.name].typical) if f.name in scales else f for f in used]
         fields = schema_fields(used, unused)
         means, stds = [scales[f.name].mean for f in numeric], [scales[f.name].std for f in numeric]
         return fields, scaling.for_table(means, stds, fields["shape"][0])
@@ -70,37 +74,8 @@ class TabularInputs:
         self, site: SiteRows, budget: Budget | None
     ) -> Summing[tuple[list[Feature], dict[str, str], int]]:
         """The columns to use, the reason for each of the others, and the number of sites."""
-        self._checked_sites.add(site.name)
-        # Sites may keep their columns in any order.
-        names = sorted(self._columns, key=lambda name: (loosely(name), name))
-        min_rows = self._config.min_category_rows if budget else None
-        found, sites = yield from survey.take(
-            [self._screened[n] for n in names], site.rows, min_rows
-        )
-        surveys = dict(zip(names, found, strict=True))
-        unused = {
-            name: why for name in names if (why := self._exclusion_reason(name, surveys[name]))
-        }
-        features = {
-            name: self._feature(name, surveys[name]) for name in names if name not in unused
-        }
-
-        categorical = [name for name, feature in features.items() if feature.kind == "category"]
-        numeric = [feature for feature in features.values() if feature.kind != "category"]
-        part = budget
-        if budget and numeric and set(categorical) - self._config.levels.keys():
-            part = budget.take(0.4)
-        values, reasons = yield from self._categories(categorical, site, sites, part)
-        features |= {name: replace(features[name], values=values[name]) for name in values}
-        unused |= reasons
-
-        order = sorted(names, key=lambda name: surveys[name].counts.position)
-        if not (used := [features[name] for name in order if name not in unused]):
-            reasons_shown = "; ".join(f'"{name}": {why}' for name, why in [*unused.items()][:12])
-            raise DataError(
-                f"No column is left to learn from. Not used: {reasons_shown}. "
-                "To learn from text, name its column in data.text."
-            )
+        features, unused, sites = yield from self._survey(site, budget)
+        used, unused = yield from self._with_categories(features, unused, site, sites, budget)
         return used, unused, sites
 
     def column(self, feature: Feature) -> Column:
@@ -161,6 +136,46 @@ class TabularInputs:
             name: (column, personal_details.PersonalDataScreen(column), position)
             for position, (name, column) in enumerate(self._columns.items())
         }
+
+    def _survey(
+        self, site: SiteRows, budget: Budget | None
+    ) -> Summing[tuple[list[Feature], dict[str, str], int]]:
+        """As `agree_on_columns`, but no column has its categories yet."""
+        self._checked_sites.add(site.name)
+        names = sorted(self._columns, key=_by_name)
+        min_rows = self._config.min_category_rows if budget else None
+        found, sites = yield from survey.take(
+            [self._screened[n] for n in names], site.rows, min_rows
+        )
+        surveys = dict(zip(names, found, strict=True))
+        unused = {
+            name: why for name in names if (why := self._exclusion_reason(name, surveys[name]))
+        }
+        order = sorted(names, key=lambda name: surveys[name].counts.position)
+        return [self._feature(n, surveys[n]) for n in order if n not in unused], unused, sites
+
+    def _with_categories(
+        self,
+        features: Sequence[Feature],
+        unused: dict[str, str],
+        site: SiteRows,
+        sites: int,
+        budget: Budget | None,
+    ) -> Summing[tuple[list[Feature], dict[str, str]]]:
+        """The features that are left once each has its categories, and all unused columns."""
+        names = sorted((f.name for f in features if f.kind == "category"), key=_by_name)
+        if budget and len(names) < len(features) and set(names) - self._config.levels.keys():
+            budget = budget.take(0.4)
+        values, reasons = yield from self._categories(names, site, sites, budget)
+        unused = unused | reasons
+        used = [replace(f, values=values.get(f.name, [])) for f in features if f.name not in unused]
+        if not used:
+            reasons_shown = "; ".join(f'"{name}": {why}' for name, why in [*unused.items()][:12])
+            raise DataError(
+                f"No column is left to learn from. Not used: {reasons_shown}. "
+                "To learn from text, name its column in data.text."
+            )
+        return used, unused
 
     def _exclusion_reason(self, name: str, found: ColumnSurvey) -> str | None:
         if name in self._config.levels or name in self._config.ranges:
@@ -229,3 +244,8 @@ class TabularInputs:
         columns = list(map(self.numbers, rest))
         found = yield from scales.scales(columns, site.rows, sites, budget, check)
         return given | {feature.name: scale for feature, scale in zip(rest, found, strict=True)}
+
+
+def _by_name(name: str) -> tuple[str, str]:
+    """Sites may keep their columns in any order, and spell them in their own ways."""
+    return loosely(name), name

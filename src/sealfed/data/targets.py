@@ -102,7 +102,7 @@ class Targets:
         if budget:
             counts = yield from private_stats.counts(own, budget)
         else:
-            counts = np.rint((yield from secure_sums.total(own))).astype(int).tolist()
+            counts = (yield from secure_sums.counts(own)).tolist()
         if not self._config.classes:
             # The only site with some label may have left since, as one does if its labels differ.
             held = np.array(counts)
@@ -160,9 +160,9 @@ class Targets:
             own[2] |= (
                 tabular and len(distinct) > _FEW and _exceeds_class_range(numbers, len(distinct))
             )
-        words, count, fractions, mapped, sites, *sketch = yield from secure_sums.total(
-            [*own, bool(config.labels), 1, *own_sketch]
-        )
+        words, count, fractions, mapped, sites, *sketch = (
+            yield from secure_sums.counts([*own, bool(config.labels), 1, *own_sketch])
+        ).tolist()
         if config.task or config.classes or mapped > 0.5 or count < 10 * words:
             return config.task == "regression", round(sites)
         column.as_numbers(_REMEDY)

@@ -8,7 +8,7 @@ import torch
 from sealfed.base.arrays import Floats
 from sealfed.learning import intervals
 
-_BINS = 2048  # Over all classes.
+_BINS, _MOST_FOR_ONE = 2048, 1024  # Over all classes, and for any one.
 _MAX_LOG_ODDS = 64.0
 _STRETCH = 8  # Bins are finest near even odds, where an untrained model has all its rows.
 _REACH = float(np.arcsinh(_STRETCH * _MAX_LOG_ODDS))
@@ -28,7 +28,7 @@ class Ranking(NamedTuple):
 def histograms(logits: torch.Tensor, labels: torch.Tensor) -> Any:
     """For each class, histograms of its log-odds among the other rows and among its own."""
     by_class = _log_odds(logits)
-    bins, found = _BINS // len(by_class), []
+    bins, found = min(_BINS // len(by_class), _MOST_FOR_ONE), []
     for index, log_odds in by_class.items():
         places = (torch.asinh(_STRETCH * log_odds) / _REACH + 1) / 2 * bins
         found.append(_two_counts(places.clamp(0, bins - 1).long(), labels == index, bins))

@@ -24,7 +24,7 @@ from sealfed.protection.selective.in_clear import Arrays
 
 KNOWN, TRUTH = "known", "truth"
 
-_SUM_FIELDS = ("mean", "index", "holds_values", "first_lane", "whole")
+_SUM_FIELDS = ("mean", "index", "holds_values", "first_lane", "kinds")
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +47,7 @@ class SumFacts:
     layout: Layout | None = None  # If its uploads hold values as lanes,
     first_lane: int = 0  # and where these start.
     origin: Arrays = field(default_factory=dict)  # If they hold values in place of changes.
-    whole: list[bool] | None = None  # If it is an exact sum, which of its numbers are counts.
+    kinds: list[int] | None = None  # If it is an exact sum, the `Kind` of each number.
 
 
 @dataclass(frozen=True)

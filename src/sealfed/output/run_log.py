@@ -184,7 +184,7 @@ class RunLog:
     def _note(self, message: wire.Message) -> None:
         if message.kind == "round" and message.field("round", int) != self._round:
             self._round, self._roll_calls = message.field("round", int), 0
-        elif message.kind == "members":
+        elif message.kind == "members" and not message.field("page", int):
             self._roll_calls += 1
         elif message.kind == "total":
             self._note_sum(message.field("sites", int))

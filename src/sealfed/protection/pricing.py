@@ -20,7 +20,7 @@ class Traffic:
     """What one site sends and gets in one stage of a run."""
 
     means: list[tuple[tuple[Spec, ...], tuple[str, ...]]] = field(default_factory=list)
-    totals: list[tuple[int, int]] = field(default_factory=list)  # Whole numbers, and others.
+    totals: list[list[int]] = field(default_factory=list)  # How many numbers of each `Kind`.
     plaintext: Cost = field(default_factory=Counter)  # The bytes of all those, unprotected.
     other: Cost = field(default_factory=Counter)  # The bytes that no protection changes.
     is_repeated: bool = False  # The round before had the same sums.

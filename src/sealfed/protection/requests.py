@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
@@ -60,18 +61,28 @@ def share(
     return MeanRequest(values, arrays.checked_weight(weight), origin or {}, precise)
 
 
+class Kind(IntEnum):
+    """Of a number in an exact sum. Each takes less room than the one before."""
+
+    REAL = 0
+    INTEGER = 1  # Of less than 2^53 in size, at every site.
+    COUNT = 2  # An integer that is not negative, and whose total is below 2^COUNT_BITS.
+
+
+COUNT_BITS = 35  # The narrowest lane holds so many, and a sign.
+
+
 @dataclass(frozen=True)
 class SumRequest:
     """A site's part in a small, exact, unweighted sum."""
 
     numbers: Sequence[float] | NDArray[np.float64]
     optional: bool = False  # The round can stand without it. If it is lost, its total is None.
-    # For all numbers or for each: it is an integer below 2^53 at every site, and takes less room.
-    whole: bool | Sequence[bool] | NDArray[np.bool_] = False
+    kind: Kind | Sequence[Kind] | NDArray[np.integer] = Kind.REAL  # For all numbers, or for each.
 
     @property
-    def are_whole(self) -> NDArray[np.bool_]:
-        return np.broadcast_to(np.asarray(self.whole, bool), len(self.numbers))
+    def kinds(self) -> NDArray[np.uint8]:
+        return np.broadcast_to(np.asarray(self.kind, np.uint8), len(self.numbers))
 
 
 @dataclass(frozen=True)

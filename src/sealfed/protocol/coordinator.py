@@ -5,7 +5,8 @@ It knows no method, model or key, and no network: a `Transport` carries its byte
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from sealfed.base import seeds, wire
@@ -167,7 +168,7 @@ class Coordinator:
         """The opening's statistics are exact, so it has one set of members in any case."""
         return not self._may_change or self._relay.round < 0
 
-    def _call_roll(self, replies: Replies, outcome: RoundOutcome) -> RollCall:
+    def _call_roll(self, replies: Replies, outcome: RoundOutcome) -> list[RollCall]:
         entries, least = {}, {}
         for site, reply in replies.items():
             try:
@@ -185,14 +186,17 @@ class Coordinator:
         self._require_quorum(entries, outcome)
         if self._is_fixing and outcome.stage != "check":
             self.members = sorted(entries)
-        return RollCall.of(entries)
+        return RollCall.pages(entries, self._roster.names)
 
-    def _add_up(self, call: RollCall, outcome: RoundOutcome) -> tuple[Replies, list[str]]:
+    def _add_up(self, pages: list[RollCall], outcome: RoundOutcome) -> tuple[Replies, list[str]]:
         """Returns the replies that finish the round or, if a member dropped out, who is left."""
-        message = call.to_bytes()
+        ask, members = self._messenger.ask, pages[0].names
+        replies: Iterable[tuple[str, wire.Message]] = chain.from_iterable(
+            ask(page.to_bytes(), page.recipients, outcome, page.id) for page in pages
+        )
         while True:
             total, uploaded, done = None, [], {}
-            for site, reply in self._messenger.ask(message, call.names, outcome):
+            for site, reply in replies:
                 if reply.kind == "done":
                     done[site] = reply
                     continue
@@ -203,9 +207,9 @@ class Coordinator:
                     uploaded.append(site)
                 except MessageError as error:
                     reject(site, error, outcome)
-            if total is None or len(uploaded) < len(call.names):
+            if total is None or len(uploaded) < len(members):
                 return done, sorted(uploaded)
-            message = self._timer("aggregate", total.total)
+            replies = ask(self._timer("aggregate", total.total), members, outcome)
             outcome.sums += 1
 
     def _new_sum(self, upload: wire.Message) -> Sum:

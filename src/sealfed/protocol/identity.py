@@ -98,6 +98,10 @@ class Roster:
     sites: Mapping[str, PublicIdentity]
 
     @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(sorted(self.sites))
+
+    @cached_property
     def digest(self) -> str:
         keys = {
             name: [site.verification_key.hex(), site.encryption_key.hex()]

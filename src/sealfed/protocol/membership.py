@@ -5,9 +5,9 @@ enforces these rules itself, from a record that it writes before it uploads.
 """
 
 import json
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import pydantic
@@ -70,11 +70,9 @@ class Membership:
         """Raise unless this site may upload among these members."""
         if len(names) < self.min_sites:
             raise MessageError(f"The round has {len(names)} members, fewer than min_sites.")
-        if strangers := set(names) - self.roster.sites.keys():
-            self.roster.require(min(strangers))
         if stage == "check":  # Only settings are compared, before the members are fixed.
             return
-        record, members, before = self._record, _text(names), asdict(self._record)
+        record, members, before = self._record, _text(tuple(names)), asdict(self._record)
         if stage in record.fixed:
             self._require(record.fixed[stage], members, _NO_SECOND_SET[stage])
         if not self.may_change and _WHOLE_RUN in record.fixed:
@@ -94,7 +92,7 @@ class Membership:
     def note_total(self, stage: str, names: Sequence[str]) -> None:
         """The final models are scored over one set of members only."""
         if stage == "close" and stage not in self._record.fixed:
-            self._record.fixed[stage] = _text(names)
+            self._record.fixed[stage] = _text(tuple(names))
             self._save()
 
     def retire(self, key_id: str) -> None:
@@ -143,5 +141,6 @@ _NO_SECOND_SET = {
 }
 
 
-def _text(names: Sequence[str]) -> str:
-    return sys.intern(json.dumps(names, ensure_ascii=False))  # One copy for all simulated sites.
+@lru_cache(4)  # One copy for all simulated sites.
+def _text(names: tuple[str, ...]) -> str:
+    return json.dumps(names, ensure_ascii=False)

@@ -28,16 +28,19 @@ class Messenger:
         self.retired_keys: set[str] = set()
 
     def ask(
-        self, message: bytes, sites: Sequence[str], outcome: RoundOutcome
+        self, message: bytes, sites: Sequence[str], outcome: RoundOutcome, topic: str | None = None
     ) -> Iterator[tuple[str, wire.Message]]:
-        """The first whole reply of each site that answers this very message and takes part."""
+        """The first whole reply of each site that answers this very message and takes part.
+
+        A reply may also name `topic`, which this message shares with those sent to other sites.
+        """
         reply_id, waiting = wire.unpack(message).id, set(sites)
         for site, data in self._transport(message, sites) if sites else ():
             try:
                 if site not in waiting:
                     raise MessageError("The reply was sent twice, or unasked.")
                 reply = wire.unpack(data)
-                if reply.field("topic", str) != reply_id:
+                if reply.field("topic", str) not in (reply_id, topic):
                     raise MessageError("The reply belongs to another round or step.")
                 if "holds" in reply.header:
                     self._note(site, reply)

@@ -48,7 +48,7 @@ class SiteRound:
     totals: int = 0
     values: Counter[type] = field(default_factory=Counter)  # How many it sent, by kind of request.
     _context: RoundContext | None = None
-    _members: list[str] = field(default_factory=list)
+    _members: tuple[str, ...] = ()
     _has_lost_a_sum: bool = False
 
     def play(self, program: Program) -> Generator[bytes, bytes, State]:
@@ -85,15 +85,15 @@ class SiteRound:
         entry = secrets.token_bytes(NONCE_BYTES) + self.keyring.signed_agreement_key
         header = {"topic": self.reply_id, "least": self.membership.min_sites}
         message = wire.unpack((yield wire.pack("ready", header, [entry])), "members")
-        call, self.reply_id = RollCall.read(message), message.id
+        call = RollCall.read(message, self.membership.roster.names)
         # Its own new nonce is what assures a site that its masks have never been used.
-        if self.name not in call.names or call.entry(call.names.index(self.name)) != entry:
+        if call.entry_of(self.name) != entry:
             raise MessageError("The list of members is not that of this roll call.")
         self.membership.admit(self.stage, self.number, call.names)
         self._members, pair_key = call.names, partial(self.keyring.pair_key, keys=self.keys)
         masks = call.masks(self.name, self.keyring.run, self.stage, self.number, pair_key)
-        start = self.start
-        return RoundContext(message.id, masks, dict(start.digits), start.ranges, self.timer)
+        start, self.reply_id = self.start, call.id
+        return RoundContext(call.id, masks, dict(start.digits), start.ranges, self.timer)
 
     def _sum(self, request: Request, context: RoundContext) -> Exchange[Any]:
         exchange: Exchange[Any]

@@ -15,7 +15,7 @@ from sealfed.learning.dp import statistics_budget
 from sealfed.learning.dp.account import Spending
 from sealfed.learning.training import Sums
 from sealfed.methods import outliers
-from sealfed.protection.requests import Request, SumRequest
+from sealfed.protection.requests import Kind, Request, SumRequest
 from sealfed.protocol.site_round import Play
 from sealfed.protocol.state import State
 from sealfed.runtime.site_training import Models, SiteTraining, alike, models
@@ -218,9 +218,12 @@ def _summed(
 ) -> Generator[SumRequest, Any, SumsByModel | None]:
     """The totals over all sites, in one exchange. None if an optional sum was lost."""
     parts = [np.asarray(part) for sums in own.values() for part in sums.values()]
-    are_counts = [name in metrics.TABLES_OF_COUNTS for sums in own.values() for name in sums]
-    whole = np.repeat(are_counts, [part.size for part in parts])
-    flat, _ = yield SumRequest(np.concatenate([*map(np.ravel, parts)]), optional, whole)
+    names = [name for sums in own.values() for name in sums]
+    each = [Kind.COUNT if name in metrics.TABLES_OF_COUNTS else Kind.REAL for name in names]
+    kinds = np.repeat(np.array(each, np.uint8), [part.size for part in parts])
+    flat, _ = yield SumRequest(
+        np.concatenate([*map(np.ravel, parts)]), optional, kinds
+    )
     if flat is None:
         return None
     runs = np.split(np.array(flat), np.cumsum([part.size for part in parts[:-1]]))

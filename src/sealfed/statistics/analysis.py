@@ -153,7 +153,7 @@ class Analysis:
         for each in indicators:
             is_one = x[:, each.place] * self.scales[each.place] + self.centres[each.place] > 0.5
             own.append([is_one.any(), not is_one.all()])
-        holders = np.rint((yield from secure_sums.total(own, whole=True)))
+        holders = yield from secure_sums.counts(own)
         for each, sites in zip(indicators, holders, strict=True):
             if sites.sum() == self.sites and sites.min() == 1:
                 raise DataError(

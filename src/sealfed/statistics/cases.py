@@ -223,7 +223,7 @@ class CompleteCases(StatisticalData):
             if feature.values
             for count in np.bincount(self._level_codes(feature)[rows], None, len(feature.values))
         ]
-        counts = iter((yield from secure_sums.total(own, whole=True)))
+        counts = iter((yield from secure_sums.counts(own)))
         return [replace(f, values=[v for v in f.values if next(counts) > 0.5]) for f in features]
 
     def _encoded(self, features: Sequence[Feature], rows: Indices) -> Floats:

@@ -39,7 +39,7 @@ def curves(
     endings = np.where(intervals == len(grid), 1, np.where(event > 0, 0, 1 + is_inside))
     own = np.zeros((len(names), len(grid) + 1, 3))
     np.add.at(own, (groups, intervals, endings), 1)
-    totals = np.rint((yield from secure_sums.total(own, whole=True))).astype(int).tolist()
+    totals = (yield from secure_sums.counts(own)).tolist()
     return [
         {"group": name} | point
         for name, counts in zip(names, totals, strict=True)

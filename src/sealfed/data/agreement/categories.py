@@ -125,7 +125,7 @@ def _heavy_hitters(
                 if (index, prefix) in row_of:
                     table[row_of[index, prefix], digit] += votes[index][value]
         if remaining == _PASSES - 1:
-            totals = np.rint((yield from secure_sums.total(table, whole=True)))
+            totals = yield from secure_sums.counts(table)
             all_votes = totals.sum(1)
         else:
             totals = yield from secure_sums.counts(table.clip(max=needed), needed * sites)

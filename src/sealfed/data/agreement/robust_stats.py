@@ -14,6 +14,7 @@ from sealfed.data.agreement import secure_sums
 from sealfed.data.agreement.secure_sums import Summing
 from sealfed.data.cells import Indices
 from sealfed.data.schema import Typical
+from sealfed.protection.requests import Kind
 
 _SAMPLED_ROWS = 10_000
 _POINTS = 20  # A site's values are summarised by at most this many evenly spaced quantiles.
@@ -78,7 +79,9 @@ def mean_and_std(columns: Sequence[Floats], rows: Indices, fences: Floats) -> Su
         values = column[rows]
         inside = values[(low <= values) & (values <= high) & (values != 0)]
         own[:, index] = len(inside), inside.sum(), inside @ inside, np.count_nonzero(values == 0)
-    totals = yield from secure_sums.total(own)
+    totals = yield from secure_sums.total(
+        own, [[Kind.COUNT], [Kind.REAL], [Kind.REAL], [Kind.COUNT]]
+    )
     count, zeros = totals[0], totals[3]
     usual = (fences.prod(1) <= 0) | (zeros >= _COMMON_ZEROS * (count + zeros))
     count += zeros * usual

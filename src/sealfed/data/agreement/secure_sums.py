@@ -5,7 +5,7 @@ Each is a generator that yields sum requests and is sent their results: call it 
 
 import json
 import math
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Generator, Iterable, Sequence
 from itertools import count, islice
 from typing import Any, TypeVar
 
@@ -15,35 +15,66 @@ from numpy.typing import ArrayLike, NDArray
 
 from sealfed.base.arrays import Floats
 from sealfed.base.errors import DataError
-from sealfed.protection.requests import SumRequest
+from sealfed.data.agreement.budget import Budget
+from sealfed.protection.requests import COUNT_BITS, Kind, SumRequest
 
 T = TypeVar("T")
+U = TypeVar("U")
 Summing = Generator[SumRequest, tuple[Any, int], T]
 
 _BUCKETS = 256
 _WIDTHS = 2 ** np.arange(12)  # Of an item, in words of four bytes.
 _FREE_NUMBERS = 540  # This many fit in the one ciphertext that any sum costs.
 _MAX_NUMBERS = 2**22
-_EXACT_BITS = 48  # Of a float64's 53, after a plaintext server has divided and a site multiplied.
 
 
-def total(numbers: ArrayLike, *, whole: bool = False) -> Summing[Floats]:
-    """The sum over sites, in the same shape. Integers take less room if `whole` says so."""
+def total(numbers: ArrayLike, kind: Kind | ArrayLike = Kind.REAL) -> Summing[Floats]:
+    """The sum over sites, in the same shape. `kind` is broadcast to that shape."""
     own = np.asarray(numbers, np.float64)
     if not own.size:
         return own
-    found, _ = yield SumRequest(own.reshape(-1).tolist(), whole=whole)
+    kinds = np.broadcast_to(np.asarray(kind, np.uint8), own.shape).reshape(-1)
+    found, _ = yield SumRequest(own.reshape(-1), kind=kinds)
     return np.array(found).reshape(own.shape)
 
 
-def counts(own: NDArray[Any], most: int) -> Summing[NDArray[np.int64]]:
-    """As `total`, for integers whose totals are from 0 to `most`. Several are packed per float."""
-    bits = most.bit_length()
-    shifts = bits * np.arange(max(1, _EXACT_BITS // bits))
+def counts(own: ArrayLike, most: int = 2**COUNT_BITS - 1) -> Summing[NDArray[np.int64]]:
+    """As `total`, for integers whose totals are from 0 to `most`. Small ones are packed."""
+    own, bits = np.asarray(own), most.bit_length()
+    shifts = bits * np.arange(COUNT_BITS // bits)
     flat = np.pad(own.reshape(-1).astype(np.int64), (0, -own.size % len(shifts)))
-    packed = yield from total((flat.reshape(-1, len(shifts)) << shifts).sum(1), whole=True)
+    packed = yield from total((flat.reshape(-1, len(shifts)) << shifts).sum(1), Kind.COUNT)
     found = (np.rint(packed).astype(np.int64)[:, None] >> shifts) % 2**bits
     return np.asarray(found.reshape(-1)[: own.size].reshape(own.shape))
+
+
+def together(first: Summing[T], second: Summing[U], budget: Budget | None) -> Summing[tuple[T, U]]:
+    """Run two that do not depend on each other in step, so that their sums share exchanges.
+
+    With a privacy budget they run in turn, since the second gets what the first leaves of it.
+    """
+    if budget:
+        return (yield from first), (yield from second)
+    running: dict[int, Summing[Any]] = {0: first, 1: second}
+    results: dict[int, Any] = {}
+    answers: dict[int, Any] = dict.fromkeys(running)
+    while True:
+        requests = {}
+        for index, answer in answers.items():
+            try:
+                requests[index] = running[index].send(answer)
+            except StopIteration as end:
+                results[index] = end.value
+        if not requests:
+            return results[0], results[1]
+        answers = dict(zip(requests, (yield from _merged([*requests.values()])), strict=True))
+
+
+def _merged(requests: Sequence[SumRequest]) -> Summing[list[tuple[Floats, int]]]:
+    numbers = np.concatenate([each.numbers for each in requests])
+    found, sites = yield SumRequest(numbers, kind=np.concatenate([each.kinds for each in requests]))
+    ends = np.cumsum([len(each.numbers) for each in requests[:-1]], dtype=int)
+    return [(part, sites) for part in np.split(np.array(found), ends)]
 
 
 def alone(summing: Summing[T]) -> T:
@@ -79,7 +110,7 @@ def union(items: Collection[Any]) -> Summing[list[tuple[Any, int]]]:
     longest = max(map(len, pending), default=0)
     if longest > 4 * _WIDTHS[-1]:
         raise DataError(f"A label has {longest:,} bytes, and the limit is {4 * _WIDTHS[-1]:,}.")
-    size, sites, *exceeded = yield from total([len(pending), 1, *(longest > 4 * _WIDTHS)])
+    size, sites, *exceeded = yield from counts([len(pending), 1, *(longest > 4 * _WIDTHS)])
     width = int(_WIDTHS[np.count_nonzero(exceeded)])
     rows, found = round(4 * size / sites), dict[bytes, int]()
     for seed in count():
@@ -90,7 +121,7 @@ def union(items: Collection[Any]) -> Summing[list[tuple[Any, int]]]:
         for item in pending - found.keys():
             checksum, row = divmod(xxhash.xxh3_64_intdigest(item, seed), 2**32)
             table[row % rows] += [1, checksum, *np.frombuffer(item.ljust(4 * width), "<u4")]
-        table = np.rint((yield from total(table, whole=True)))
+        table = np.rint((yield from total(table, Kind.INTEGER)))
         collisions = 0
         for holders, checksum, *words in table[table[:, 0] > 0]:
             item = (np.array(words) / holders).astype("<u4").tobytes().rstrip()

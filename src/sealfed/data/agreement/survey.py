@@ -79,7 +79,7 @@ def take(
         ]
         own.append([*counts, *votes, bool(counts.numbers + counts.words), 1])
     surveys, fields = [], len(CellCounts._fields)
-    for total in np.rint((yield from secure_sums.total(own, whole=True))).astype(int).tolist():
+    for total in (yield from secure_sums.counts(own)).tolist():
         *votes, voters, sites = total[fields:]
         reasons = (
             reason

@@ -155,7 +155,7 @@ def _price_of_lanes() -> Price:
     return Price.measured(
         lambda: coder.encode_numbers(one, REPLY_ID),
         adder.add,
-        lambda total: coder.decode_numbers(total, one.are_whole),
+        lambda total: coder.decode_numbers(total, one.kinds),
     )
 
 

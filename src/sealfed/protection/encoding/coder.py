@@ -16,7 +16,7 @@ from sealfed.base.errors import PrecisionError
 from sealfed.protection.description import Exchange, RoundContext
 from sealfed.protection.encoding import codec, expected_ranges, lanes
 from sealfed.protection.encoding.layout import MOST_DIGITS, TOLERATED_ERROR, Layout
-from sealfed.protection.requests import MeanRequest, SumRequest
+from sealfed.protection.requests import COUNT_BITS, Kind, MeanRequest, SumRequest
 
 
 class Channel(Protocol):
@@ -98,7 +98,7 @@ class Coder:
 
     def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]:
         total = yield context.timer("encrypt", self.encode_numbers, request, context.reply_id)
-        return context.timer("decrypt", self.decode_numbers, total, request.are_whole)
+        return context.timer("decrypt", self.decode_numbers, total, request.kinds)
 
     def encode(self, update: Update, layout: Layout, weight: float) -> bytes:
         runs, count = layout.encode(update, weight), layout.lane_count
@@ -129,7 +129,9 @@ class Coder:
     ) -> Layout:
         specs = arrays.describe(like)
         count = 1 + sum(1 for _ in codec.spans(specs))
-        weight, *bounds = self.decode_numbers(total, np.zeros(count, bool), _shapes(specs))
+        weight, *bounds = self.decode_numbers(
+            total, np.full(count, Kind.REAL, np.uint8), _shapes(specs)
+        )
         arrays.require_weight(weight)
         message = wire.unpack(total)
         sites = message.field("sites", int)
@@ -138,18 +140,21 @@ class Coder:
 
     def encode_numbers(self, request: SumRequest, reply_id: str, check: str = "") -> bytes:
         """For a small sum that is exact and needs no layout."""
-        numbers, whole = np.asarray(request.numbers, np.float64), request.are_whole
-        runs = [self._width.to_whole(numbers[whole]), self._width.to_wide(numbers[~whole].tolist())]
-        count, check = sum(map(len, runs)), _numbers_check(whole, check)
+        numbers, kinds = np.asarray(request.numbers, np.float64), request.kinds
+        reals, integers, counts = (numbers[kinds == kind] for kind in Kind)
+        lanes.require_integers(counts, 0, 2**COUNT_BITS - 1)
+        runs = [self._width.to_wide(reals.tolist()), self._width.to_whole(integers), counts]
+        count, check = sum(map(len, runs)), _numbers_check(kinds, check)
         return self._channel.upload(runs, count, check, reply_id, lanes.MOST_SITES)
 
     def decode_numbers(
-        self, total: bytes, whole: NDArray[np.bool_], check: str = ""
+        self, total: bytes, kinds: NDArray[np.uint8], check: str = ""
     ) -> list[float]:
-        reader = lanes.Reader(self._channel.open(total, _numbers_check(whole, check)))
-        numbers = np.empty(len(whole))
-        numbers[whole] = self._width.read_whole(reader, int(whole.sum()))
-        numbers[~whole] = self._width.read_wide(reader, int((~whole).sum()))
+        reader = lanes.Reader(self._channel.open(total, _numbers_check(kinds, check)))
+        numbers, (reals, integers, counts) = np.empty(len(kinds)), (kinds == k for k in Kind)
+        numbers[reals] = self._width.read_wide(reader, int(reals.sum()))
+        numbers[integers] = self._width.read_whole(reader, int(integers.sum()))
+        numbers[counts] = reader.take(int(counts.sum()))
         return list(numbers.tolist())
 
 
@@ -191,6 +196,6 @@ def _shapes(specs: Iterable[arrays.Spec]) -> str:
     return json.dumps(arrays.signature(specs))
 
 
-def _numbers_check(whole: NDArray[np.bool_], check: str) -> str:
-    places = xxhash.xxh3_64_hexdigest(whole.tobytes()) if whole.any() else ""
-    return f"{len(whole)}/{check}{places}"
+def _numbers_check(kinds: NDArray[np.uint8], check: str) -> str:
+    places = xxhash.xxh3_64_hexdigest(kinds.tobytes()) if kinds.any() else ""
+    return f"{len(kinds)}/{check}{places}"

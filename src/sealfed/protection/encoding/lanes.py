@@ -68,14 +68,11 @@ class Width:
         """The lanes of one whole number."""
         return -(-_WHOLE_BITS // self.limb_bits)
 
-    def lanes_for(self, whole: int, wide: int) -> int:
-        return whole * self.whole_limbs + wide * self.limbs
+    def lanes_for(self, reals: int, integers: int, counts: int) -> int:
+        return reals * self.limbs + integers * self.whole_limbs + counts
 
     def to_whole(self, numbers: Floats) -> Floats:
-        if not np.array_equal(
-            numbers, np.rint(numbers).clip(1 - 2**_WHOLE_BITS, 2**_WHOLE_BITS - 1)
-        ):
-            raise UpdateError("A sum of counts was given a number that is not a count.")
+        require_integers(numbers, 1 - 2**_WHOLE_BITS, 2**_WHOLE_BITS - 1)
         limbs = numbers.astype(np.int64)[:, None] >> self.limb_bits * np.arange(self.whole_limbs)
         limbs[:, :-1] &= (1 << self.limb_bits) - 1
         return limbs.reshape(-1).astype(np.float64)
@@ -108,6 +105,11 @@ class Width:
             * SMALLEST_WIDE
             for limbs in rows.tolist()
         ]
+
+
+def require_integers(numbers: Floats, least: int, most: int) -> None:
+    if not np.array_equal(numbers, np.rint(numbers).clip(least, most)):
+        raise UpdateError(f"A sum of integers from {least:,} to {most:,} was given another number.")
 
 
 def signs(label: str, count: int) -> Floats:

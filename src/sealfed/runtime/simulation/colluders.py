@@ -93,8 +93,8 @@ class _Recorded:
         self.record.add_update(self.part, topic, self.site.name, SiteUpdate(numbers, 1.0, []))
 
         def note(upload: bytes) -> Exchange[bytes]:
-            whole = request.are_whole.tolist()
-            self.record.add_sum(topic, SumFacts(topic, context.masks.sum_index, True, whole=whole))
+            kinds = request.kinds.tolist()
+            self.record.add_sum(topic, SumFacts(topic, context.masks.sum_index, True, kinds=kinds))
             return (yield upload)
 
         return drive(exchange, note)

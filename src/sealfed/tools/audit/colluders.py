@@ -90,9 +90,9 @@ class Colluders:
                 sums.setdefault(facts.mean, []).append(Sum(facts, uploads, total))
         means = [Mean(*each) for each in sums.items()]
         # A regression shares exact sums alone. Beside a model, they are only bookkeeping.
-        of_model = [mean for mean in means if mean.sums[0].facts.whole is None]
+        of_model = [mean for mean in means if mean.sums[0].facts.kinds is None]
         self.has_model = bool(of_model)
-        self.means = of_model or sorted(means, key=lambda m: -len(m.sums[0].facts.whole or ()))
+        self.means = of_model or sorted(means, key=lambda m: -len(m.sums[0].facts.kinds or ()))
 
     def uploads(self, mean: Mean, site: str) -> Iterator[Reading]:
         """Each upload of the site's values, decrypted and with every known mask removed."""
@@ -142,8 +142,8 @@ class Colluders:
     def _channel(self, keys: SiteKeys, site: str, index: int) -> MaskedChannel:
         """The site's channel after the sum `index`, without the masks that no colluder shares."""
         attempt = self.attempt
-        assert attempt.roll_call is not None
-        call = RollCall.read(attempt.roll_call.opened())
+        page = attempt.roll_call[site].opened()
+        call = RollCall(tuple(attempt.members), page.field("page", int), *map(bytes, page.parts))
         pair_key = self._pair_keys(call, site, keys)
         masks = call.masks(site, attempt.run, attempt.stage, attempt.round, pair_key)
         known = [(sign, key) for sign, key in masks.find_pair_keys() if key]
@@ -159,7 +159,7 @@ class Colluders:
         for each in self._secrets:
             key = X25519PrivateKey.from_private_bytes(each.agreement_key)
             private[key.public_key().public_bytes_raw()] = key
-        own = call.entry(call.names.index(site))[NONCE_BYTES : -keyring.SIGNATURE_BYTES]
+        own = (call.entry_of(site) or b"")[NONCE_BYTES : -keyring.SIGNATURE_BYTES]
 
         def pair_key(peer: str, signed_key: bytes) -> bytes:
             other = signed_key[: -keyring.SIGNATURE_BYTES]
@@ -206,7 +206,7 @@ def _classic_changes(keys: SiteKeys, total: bytes, origin: Arrays) -> Arrays:
 def _decoded(channel: Channel, total: bytes, facts: SumFacts, sites: int) -> Reading:
     """Whatever the lanes say, with or without masks on them."""
     if (layout := facts.layout) is None:
-        numbers = Coder(channel).decode_numbers(total, np.array(facts.whole, bool))
+        numbers = Coder(channel).decode_numbers(total, np.array(facts.kinds, np.uint8))
         return Reading({"numbers": np.array(numbers)}, sites)
     reader = lanes.Reader(channel.open(total, layout.fingerprint))
     width, pieces = layout.width, layout.pieces

@@ -65,9 +65,9 @@ class Attempt:
     messages: list[RecordedMessage] = field(default_factory=list)
 
     @property
-    def roll_call(self) -> RecordedMessage | None:
-        """Release 0.1 had none."""
-        return next((each for each in self.messages if each.kind == "members"), None)
+    def roll_call(self) -> dict[str, RecordedMessage]:
+        """Each member's page of it. Release 0.1 had none."""
+        return {each.site: each for each in self.messages if each.kind == "members"}
 
     @property
     def uploaders(self) -> list[str]:
@@ -75,7 +75,7 @@ class Attempt:
 
     @property
     def members(self) -> list[str]:
-        return list(self.roll_call.header["names"]) if self.roll_call else self.uploaders
+        return sorted(self.roll_call) or self.uploaders
 
     def sums(self) -> dict[str, tuple[dict[str, RecordedMessage], RecordedMessage | None]]:
         """By topic and in order, each site's upload, and the total if one was sent."""

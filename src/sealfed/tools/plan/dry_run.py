@@ -20,7 +20,7 @@ from sealfed.learning.training import Sums, Trainer, TrainingOptions
 from sealfed.protection import plaintext
 from sealfed.protection.description import Exchange, RoundContext, SiteSide
 from sealfed.protection.pricing import Traffic
-from sealfed.protection.requests import MeanRequest, SumRequest
+from sealfed.protection.requests import Kind, MeanRequest, SumRequest
 from sealfed.protection.secret import SiteKeys
 from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import StudyDraft
@@ -117,8 +117,7 @@ class DryRun(Simulation):
         return plaintext.PlainSide().mean(request, context)
 
     def total(self, request: SumRequest, context: RoundContext) -> Exchange[list[float]]:
-        whole = int(request.are_whole.sum())
-        self._current.totals.append((whole, len(request.numbers) - whole))
+        self._current.totals.append([int((request.kinds == kind).sum()) for kind in Kind])
         return plaintext.PlainSide().total(request, context)
 
     def _site_side(self, keys: SiteKeys) -> SiteSide:
