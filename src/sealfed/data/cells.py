@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ _BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _CASED = r"[^mfynt\W\d]|" + "|".join(letter * 2 for letter in "abcdefghijklmnopqrstuvwxyz")
 _FORMATTED_NUMBER = "[$€£(+\N{MINUS SIGN} -]*" + r"\d[\d,']*(\.\d+)?(,\d+)? ?[%$€£)]?"
 _LONGEST_KEY = 200
+_FEW = 100  # Values.
 _LARGEST = 1e19  # Its square still fits in a sum.
 _YEAR_FIRST, _DAY_ZERO = r"(19|20)\d\d[-/]?\d\d[-/]?\d\d", pd.Timestamp("1899-12-30", tz="UTC")
 
@@ -184,6 +185,17 @@ def missing_spellings(name: str, config: DataConfig) -> list[Any]:
 
 def keys(values: Collection[Any]) -> NDArray[Any]:
     """Values with one meaning get one key: "Male" and " male.", or 1, "1.0" and "01"."""
+    if len(values) <= _FEW and all(isinstance(value, str | int) for value in values):
+        return _keys_of_few(tuple(map(str, values))).copy()
+    return _keys(values)
+
+
+@lru_cache(256)  # Many sites, or many columns, hold the same few values.
+def _keys_of_few(texts: tuple[str, ...]) -> NDArray[Any]:
+    return _keys(texts)
+
+
+def _keys(values: Collection[Any]) -> NDArray[Any]:
     series = values if isinstance(values, pd.Series) else pd.Series(list(values), dtype=object)
     texts = series.astype(str).str.normalize("NFKC").str.replace(r"\s+", " ", regex=True)
     texts = texts.str.strip().str.replace(r"(\w\w)\.$", r"\1", regex=True).str[:_LONGEST_KEY]

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from sealfed.base.arrays import Floats, Tensors
-from sealfed.data.examples import Batch, Examples
+from sealfed.data.examples import Batch, Examples, InMemory
 
 NEUTRAL = {"mean": torch.zeros(1), "std": torch.ones(1)}
 
 # Values within _KNEE standard deviations are unchanged. Larger ones approach _LIMIT.
 _KNEE, _LIMIT = 4.0, 10.0
+_SMALL = 2**18  # Values.
 
 
 def for_table(means: Sequence[float], stds: Sequence[float], width: int) -> Tensors:
@@ -45,7 +46,13 @@ def standardise(scaling: Tensors, inputs: torch.Tensor) -> torch.Tensor:
 
 
 def applied(scaling: Tensors, examples: Examples) -> Examples:
-    return _Standardised(scaling, examples) if scaling else examples
+    """A small table is standardised all at once, which costs less than doing so for each batch."""
+    if not scaling:
+        return examples
+    scaled, size = _Standardised(scaling, examples), len(examples)
+    if "tails" in scaling and 0 < size * len(scaling["mean"]) <= _SMALL:
+        return InMemory(*scaled.batch(torch.arange(size)))
+    return scaled
 
 
 @dataclass

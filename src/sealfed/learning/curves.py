@@ -32,7 +32,7 @@ def histograms(logits: torch.Tensor, labels: torch.Tensor) -> Any:
     for index, log_odds in by_class.items():
         places = (torch.asinh(_STRETCH * log_odds) / _REACH + 1) / 2 * bins
         found.append(_two_counts(places.clamp(0, bins - 1).long(), labels == index, bins))
-    return np.stack(found)
+    return np.stack(found, dtype=np.int32)
 
 
 def binned(totals: Any) -> list[Ranking]:

@@ -172,6 +172,8 @@ class Weights:
         )
 
     def _live(self) -> Tensors:
+        if not self.buffers:
+            return {name: parameter.detach() for name, parameter in self.parameters.items()}
         # Looked up afresh, since a module may replace a buffer instead of changing it.
         state = self.model.state_dict()
         return {name: state[name] for name in self.aliases}

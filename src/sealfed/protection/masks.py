@@ -24,6 +24,7 @@ NEIGHBOURS = 32
 LONGEST_BLOCK = 2**14  # Words.
 
 _ZEROS = memoryview(bytes(8 * LONGEST_BLOCK))
+_CTR = modes.CTR(bytes(16))
 
 
 def neighbours(place: int, members: int) -> list[int]:
@@ -37,8 +38,7 @@ class Keystream:
 
     def __init__(self, keys: Iterable[SignedKey]) -> None:
         self._streams = [
-            (sign, Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor())
-            for sign, key in keys
+            (sign, Cipher(algorithms.AES(key), _CTR).encryptor()) for sign, key in keys
         ]
         self._buffer = bytearray(len(_ZEROS) + 16)
 

@@ -82,7 +82,7 @@ class SumRequest:
 
     @property
     def kinds(self) -> NDArray[np.uint8]:
-        return np.broadcast_to(np.asarray(self.kind, np.uint8), len(self.numbers))
+        return np.full(len(self.numbers), self.kind, np.uint8)
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,10 @@ class LocalSite(Site):
                 self.state = replace(twin, personal=own.personal, rounds_trained=own.rounds_trained)
         return reply
 
+    @property
+    def has_closed(self) -> bool:
+        return self.holds > self._config.rounds
+
     def credentials(self) -> Credentials:
         return Credentials(self._identity, self._membership, self.keyring, self.keys)
 

@@ -181,9 +181,10 @@ class SiteProgram:
         self, own: SumsByModel
     ) -> Generator[SumRequest, Any, tuple[dict[str, Any], dict[str, Any]]]:
         """This site's scores and the federation's. How it does alone is never shared."""
-        kinds = [kind for kind in own if kind != "alone"]
+        reports = self._reports(own)
+        own.pop("alone", None)
         is_withheld = yield from self._few_keep_their_own(own)
-        shared = [kind for kind in kinds if not (is_withheld and kind == "personal")]
+        shared = [kind for kind in own if not (is_withheld and kind == "personal")]
         pooled = yield from _summed({kind: own[kind] for kind in shared})
         assert pooled is not None
         if "global" in own and (poor := outliers.poor_score(own["global"], pooled["global"])):
@@ -192,11 +193,11 @@ class SiteProgram:
                 "coded otherwise than the others'.",
                 *(self.name, poor),
             )
-        federation = dict.fromkeys(kinds) | self._reports(pooled)
+        federation = dict.fromkeys(own) | self._reports(pooled)
         curves = {kind: metrics.class_curves(sums) for kind, sums in pooled.items()}
         if curves := {kind: found for kind, found in curves.items() if found}:
             federation["curves"] = curves | {"labels": self._study.schema.labels}
-        return self._reports(own), federation
+        return reports, federation
 
     def _few_keep_their_own(self, own: SumsByModel) -> Generator[SumRequest, Any, bool]:
         """Whether the personal totals, less the global ones, would be a sum of too few sites.
@@ -221,9 +222,7 @@ def _summed(
     names = [name for sums in own.values() for name in sums]
     each = [Kind.COUNT if name in metrics.TABLES_OF_COUNTS else Kind.REAL for name in names]
     kinds = np.repeat(np.array(each, np.uint8), [part.size for part in parts])
-    flat, _ = yield SumRequest(
-        np.concatenate([*map(np.ravel, parts)]), optional, kinds
-    )
+    flat, _ = yield SumRequest(np.concatenate([*map(np.ravel, parts)]), optional, kinds)
     if flat is None:
         return None
     runs = np.split(np.array(flat), np.cumsum([part.size for part in parts[:-1]]))

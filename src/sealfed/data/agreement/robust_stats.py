@@ -7,6 +7,7 @@ then those of the values that lie within a wide fence around the quartiles.
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sealfed.base.arrays import Floats
 from sealfed.data import scaling
@@ -92,19 +93,29 @@ def _quantiles(queries: Sequence[tuple[Floats, float]], sites: int) -> Summing[F
     """For each (own values, share), that quantile of all sites' values. 0 if there are none."""
     owners = np.repeat(np.arange(len(queries)), [len(own) for own, _ in queries])
     indices = _on_grid(np.concatenate([[], *(own for own, _ in queries)]))
-    found, each = np.zeros(len(queries), int), np.arange(len(queries))
+    shares = np.array([share for _, share in queries])
+    found, ranks = np.zeros(len(queries), int), None
     for remaining in reversed(range(_PASSES)):
-        prefixes, digits = np.divmod(indices // _BINS**remaining, _BINS)
-        cells = (owners * _BINS + digits)[prefixes == found[owners]]
-        own = np.bincount(cells, minlength=len(queries) * _BINS).reshape(-1, _BINS)
-        counts = yield from secure_sums.counts(own, _POINTS * sites)
-        if remaining == _PASSES - 1:
-            totals = counts.sum(1)
-            ranks = np.ceil(totals * np.array([share for _, share in queries]))
-        below = counts.cumsum(1) - counts
-        chosen = np.maximum((below < ranks[:, None]).sum(1) - 1, 0)
-        ranks, found = ranks - below[each, chosen], found * _BINS + chosen
-    return np.where(totals > 0, _off_grid(found), 0)
+        own = _histograms(indices // _BINS**remaining, owners, found)
+        bins, ranks = _located((yield from secure_sums.counts(own, _POINTS * sites)), shares, ranks)
+        found = found * _BINS + bins
+    assert ranks is not None
+    return np.where(ranks > 0, _off_grid(found), 0)
+
+
+def _histograms(indices: Indices, owners: Indices, found: Indices) -> NDArray[np.uint8]:
+    """For each query, the last digit of those indices that start with the digits found so far."""
+    prefixes, digits = np.divmod(indices, _BINS)
+    cells = (owners * _BINS + digits)[prefixes == found[owners]]
+    return np.bincount(cells, minlength=len(found) * _BINS).reshape(-1, _BINS).astype(np.uint8)
+
+
+def _located(counts: Indices, shares: Floats, ranks: Floats | None) -> tuple[Indices, Floats]:
+    """The bin of each quantile, and its rank within that bin. A query with no values has rank 0."""
+    ranks = np.ceil(counts.sum(1) * shares) if ranks is None else ranks
+    below = counts.cumsum(1) - counts
+    bins = np.maximum((below < ranks[:, None]).sum(1) - 1, 0)
+    return bins, ranks - below[np.arange(len(bins)), bins]
 
 
 def _on_grid(values: Floats) -> Indices:

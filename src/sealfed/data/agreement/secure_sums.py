@@ -33,8 +33,7 @@ def total(numbers: ArrayLike, kind: Kind | ArrayLike = Kind.REAL) -> Summing[Flo
     own = np.asarray(numbers, np.float64)
     if not own.size:
         return own
-    kinds = np.broadcast_to(np.asarray(kind, np.uint8), own.shape).reshape(-1)
-    found, _ = yield SumRequest(own.reshape(-1), kind=kinds)
+    found, _ = yield SumRequest(own.ravel(), kind=np.full(own.shape, kind, np.uint8).ravel())
     return np.array(found).reshape(own.shape)
 
 
@@ -42,10 +41,15 @@ def counts(own: ArrayLike, most: int = 2**COUNT_BITS - 1) -> Summing[NDArray[np.
     """As `total`, for integers whose totals are from 0 to `most`. Small ones are packed."""
     own, bits = np.asarray(own), most.bit_length()
     shifts = bits * np.arange(COUNT_BITS // bits)
-    flat = np.pad(own.reshape(-1).astype(np.int64), (0, -own.size % len(shifts)))
-    packed = yield from total((flat.reshape(-1, len(shifts)) << shifts).sum(1), Kind.COUNT)
+    packed = yield from total(_packed(own, shifts), Kind.COUNT)
     found = (np.rint(packed).astype(np.int64)[:, None] >> shifts) % 2**bits
     return np.asarray(found.reshape(-1)[: own.size].reshape(own.shape))
+
+
+def _packed(own: NDArray[Any], shifts: NDArray[np.int64]) -> Floats:
+    rows = np.zeros((-(-own.size // len(shifts)), len(shifts)))
+    rows.flat[: own.size] = own
+    return np.asarray(rows @ 2.0**shifts)
 
 
 def together(first: Summing[T], second: Summing[U], budget: Budget | None) -> Summing[tuple[T, U]]:
@@ -60,9 +64,9 @@ def together(first: Summing[T], second: Summing[U], budget: Budget | None) -> Su
     answers: dict[int, Any] = dict.fromkeys(running)
     while True:
         requests = {}
-        for index, answer in answers.items():
+        for index in list(answers):
             try:
-                requests[index] = running[index].send(answer)
+                requests[index] = running[index].send(answers.pop(index))
             except StopIteration as end:
                 results[index] = end.value
         if not requests:

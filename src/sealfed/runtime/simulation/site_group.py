@@ -13,6 +13,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow
 import torch
 from threadpoolctl import threadpool_limits
 
@@ -70,6 +71,10 @@ class SiteGroup:
         while self._waiting and size < _MOST_BYTES:
             answers.append(self._answer(self.sites[self._waiting.popleft()]))
             size += len(answers[-1].reply) + len(answers[-1].report)
+        if closed := [self.sites[a.site] for a in answers if self.sites[a.site].has_closed]:
+            for site in closed:  # Its final model moves to the parent, and is not kept twice.
+                site.state = State({})
+            return_free_memory()
         return answers
 
     def _answer(self, site: LocalSite) -> Answer:
@@ -95,6 +100,11 @@ def start_local_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     parallel.end_with_parent()
+
+
+def return_free_memory() -> None:
+    """The C library otherwise keeps what a process has freed, and a fork would copy it."""
+    pyarrow.system_memory_pool().release_unused()
 
 
 def take_over(pool: str, handover: Handover) -> None:

@@ -150,6 +150,7 @@ class WorkerPool:
         return answer.reply
 
     def _fork(self) -> None:
+        site_group.return_free_memory()
         for names in self._shares():
             site_group.GROUPS[self._id] = SiteGroup(self._sites)
             worker = self._local_worker(multiprocessing.get_context("fork"))
