@@ -63,7 +63,7 @@ class Federation:
         if message.kind == "round":
             self.stage = message.header["stage"], message.header["round"]
         if message.kind == "members" and self.stage[0] != "check":
-            self.roll_calls.append((self.stage, tuple(message.header["names"])))
+            self.roll_calls.append((self.stage, tuple(names)))
         for name in names:
             if name in self.away or self.sites[name].result:
                 continue

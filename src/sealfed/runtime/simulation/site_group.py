@@ -1,8 +1,10 @@
 """The simulated sites that one worker holds, and how they get there without a fork."""
 
+import ctypes
 import gc
 import json
 import logging
+import platform
 import signal
 import sys
 from collections import deque
@@ -13,7 +15,6 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow
 import torch
 from threadpoolctl import threadpool_limits
 
@@ -103,8 +104,9 @@ def start_local_worker() -> None:
 
 
 def return_free_memory() -> None:
-    """The C library otherwise keeps what a process has freed, and a fork would copy it."""
-    pyarrow.system_memory_pool().release_unused()
+    """glibc otherwise keeps what a process has freed, and each fork would copy it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def take_over(pool: str, handover: Handover) -> None:
