@@ -93,7 +93,8 @@ class SiteRound:
         self._members, pair_key = call.names, partial(self.keyring.pair_key, keys=self.keys)
         masks = call.masks(self.name, self.keyring.run, self.stage, self.number, pair_key)
         start, self.reply_id = self.start, call.id
-        return RoundContext(call.id, masks, dict(start.digits), start.ranges, self.timer)
+        ranges = start.ranges if self.stage == "train" else {}
+        return RoundContext(call.id, masks, dict(start.digits), ranges, self.timer)
 
     def _sum(self, request: Request, context: RoundContext) -> Exchange[Any]:
         exchange: Exchange[Any]
