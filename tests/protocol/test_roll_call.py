@@ -2,7 +2,9 @@
 
 import random
 
+import numpy as np
 import pytest
+from helpers import exact_mean, federated_mean, relative_error
 
 from sealfed.base import wire
 from sealfed.protocol.roll_call import ENTRY_BYTES, NONCE_BYTES, RollCall
@@ -40,3 +42,16 @@ def test_each_member_gets_its_neighbours_keys_and_the_same_digest(members):
 def test_a_page_for_the_most_sites_is_small():
     _, messages, _ = called(10_000, 10_000)
     assert max(map(len, messages)) < 18_000
+
+
+@pytest.mark.parametrize("leaver", [None, "s0003", "s0069"])
+def test_a_mean_over_two_pages_is_that_of_the_members_who_stay(leaver):
+    def fault(network, name, message):
+        is_gone = name == leaver and network.round == 1 and wire.unpack(message).kind == "members"
+        return [] if is_gone else [network.ask(name, message)]
+
+    values, weights = np.random.default_rng(0).normal(1, size=(70, 50)), np.arange(1, 71)
+    mean, result = federated_mean([{"w": row} for row in values], weights, "secagg", fault)
+    stay = [index for index in range(70) if f"s{index:04}" != leaver]
+    assert relative_error(mean["w"], exact_mean(values[stay], weights[stay])) < 1e-6
+    assert result.summary["redos"] == bool(leaver)

@@ -227,3 +227,10 @@ def test_the_command_and_what_it_refuses(tmp_path):
     assert "secrets of &lt;b&gt;" in (tmp_path / "audit.html").read_text(encoding="utf-8")
     with pytest.raises(ConfigError, match="Choose another site"):
         sealfed.audit(tmp_path, site="<b>")
+
+
+def test_the_audit_reads_a_roll_call_of_two_pages(tmp_path):
+    names = [f"s{index:02}" for index in range(66)]
+    study = settings("secagg", names[:-1])
+    found = audited(tmp_path, blobs(names, rows=8), study)
+    assert found["collusion"]["upload_cosine"] > 0.9999

@@ -86,7 +86,7 @@ class FileData:
         return {name: sorted(values) for name, values in found.items() if values}
 
     def agree(self, name: str, budget: Budget | None) -> Summing[tuple[Schema, Tensors]]:
-        # A site with other labels, or other units, stops several sums before it offers a category.
+        # The labels take fewer sums, so a site with other labels stops before it offers a category.
         site, tabular = self.pool.site_rows(name), isinstance(self._inputs, TabularInputs)
         label, (inputs, scale) = yield from secure_sums.together(
             self._targets.agree(site, budget, tabular=tabular),

@@ -48,8 +48,9 @@ class Coder:
         shapes = xxhash.xxh3_64_hexdigest(_shapes(arrays.describe(changes)).encode())
         place = f"{len(context.ranges)}/{shapes}"
         last, is_steady = context.last_ranges.get(place, ([], False))
-        expected, result = expected_ranges.with_headroom(last), None
+        result = None
         if is_steady:
+            expected = expected_ranges.with_headroom(last)
             result = yield from self._mean_within(expected, steps, context)
         slack = expected_ranges.HEADROOM if result else 1
         while result is None:
@@ -58,10 +59,9 @@ class Coder:
             result = context.timer("decrypt", steps.receive, total)
         assert steps.layout is not None
         context.digits[name] = steps.layout.digits_for(result.error)
-        ranges = list(steps.layout.bounds)
-        is_steady = not last or expected_ranges.suit(expected, ranges)
-        is_worth_it = expected_ranges.are_worth_it(steps.layout, result.error / slack)
-        context.ranges[place] = (ranges, is_steady) if is_worth_it else ([], False)
+        context.ranges[place] = expected_ranges.to_remember(
+            last, steps.layout, result.error / slack
+        )
         return request.from_changes(result.mean)
 
     def _mean_within(

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sealfed.base.arrays import Floats, Update
+from sealfed.protection.description import Ranges
 from sealfed.protection.encoding import codec
 from sealfed.protection.encoding.layout import COMFORTABLE_ERROR, Layout
 
@@ -21,6 +22,13 @@ _MOST_LANES = 100_000  # Past this, a wrong guess costs far more than a right on
 def are_worth_it(layout: Layout, error: float) -> bool:
     """`error` is that of the mean under its true ranges."""
     return layout.lane_count <= _MOST_LANES and HEADROOM * error <= COMFORTABLE_ERROR
+
+
+def to_remember(last: Sequence[float], layout: Layout, error: float) -> Ranges:
+    """What the next round starts from. It trusts ranges that the last ones would have predicted."""
+    if not are_worth_it(layout, error):
+        return [], False
+    return list(layout.bounds), not last or suit(with_headroom(last), layout.bounds)
 
 
 def with_headroom(ranges: Sequence[float]) -> list[float]:

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
@@ -36,7 +37,9 @@ def run_cells(
     queue, losses = list(reversed(cells)), Counter[str]()
     workers: dict[str, Executor] = {}
     busy: dict[Future[str], tuple[Cell, str]] = {}
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, warnings.catch_warnings():
+        # Between runs, loky replaces a worker that has grown, as one does by loading a model.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
 
         def start(name: str) -> Executor:
             if cluster:
