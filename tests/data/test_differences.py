@@ -14,6 +14,7 @@ from sealfed import DataError
 from sealfed.base import wire
 from sealfed.data import scaling
 from sealfed.data.agreement import robust_stats, secure_sums
+from sealfed.runtime.simulation.federation import Simulation
 from sealfed.runtime.study import prepare
 
 
@@ -89,6 +90,15 @@ def test_tiny_sites_with_heavy_tails_raise_no_alarm(saved):
 def test_a_site_can_map_its_own_labels(saved):
     data = saved(at_d(four_sites(), "label", {0: "no", 1: "yes"}.get))
     assert load(**data, labels={"0": "no", "1": "yes"}).schema.labels == ["0", "1"]
+
+
+@pytest.mark.parametrize(("column", "change"), [("label", lambda y: y + 1), ("chol", np.log)])
+def test_a_site_that_differs_stops_before_any_category_leaves(saved, column, change):
+    table = at_d(four_sites().assign(ward=np.resize([*"xyz"], 1200)), column, change)
+    draft = prepare(config(protection="none", data=saved(table)))
+    with pytest.raises(DataError, match=f'Site "d".*{column}'):
+        Simulation(draft).run(0)
+    assert "ward" not in draft.local_data.disclosed()
 
 
 def test_a_site_that_leaves_the_opening_stops_everyone(saved):
