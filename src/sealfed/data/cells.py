@@ -39,7 +39,7 @@ class Column:
     def __init__(self, cells: pd.Series, missing: Collection[Any] = ()) -> None:
         self.name, self.cells = str(cells.name), cells
         self._missing = set(keys(missing)) if len(missing) else set()
-        numbers = _all_numbers(cells)
+        numbers = all_numbers(cells)
         self.all_numeric = numbers is not None
         if numbers is None:
             numbers = self._per_row(_numbers(self._texts), np.nan)
@@ -207,7 +207,8 @@ def _keys(values: Collection[Any]) -> NDArray[Any]:
     return found
 
 
-def _all_numbers(cells: pd.Series) -> Floats | None:
+def all_numbers(cells: pd.Series) -> Floats | None:
+    """None unless every cell is a plain number or empty."""
     if pd.api.types.is_bool_dtype(cells):
         return None
     if pd.api.types.is_numeric_dtype(cells):

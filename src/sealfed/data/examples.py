@@ -1,7 +1,7 @@
 """A site's examples, as training reads them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,6 +41,12 @@ class Examples(ABC):
         targets = self.batch(torch.arange(min(1, len(self))))[1]
         is_vector = isinstance(targets, torch.Tensor) and targets.ndim == 1
         return is_vector and not targets.is_floating_point()
+
+    def prefetched(
+        self, row_batches: Iterator[torch.Tensor]
+    ) -> Iterator[tuple["Examples", torch.Tensor]]:
+        """For each batch, some examples that hold it, and its rows among them."""
+        return ((self, rows) for rows in row_batches)
 
     def subset(self, rows: torch.Tensor) -> "Examples":
         """The examples at these positions."""

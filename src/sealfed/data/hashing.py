@@ -1,6 +1,7 @@
 """Hashes of a table's rows, for splits that follow content and for noticing changed data."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import PurePath
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from sealfed.base.wording import loosely
+from sealfed.data.cells import all_numbers
 from sealfed.data.readers.layouts import IMAGES
 
 
@@ -33,6 +35,18 @@ def of_plain_rows(table: pd.DataFrame) -> NDArray[np.uint64]:
     others = {name: str for name in names if table[name].dtype == object}
     plain = table[names].astype(floats | others)
     return np.asarray(pd.util.hash_pandas_object(plain, index=False))
+
+
+def of_any_rows(table: pd.DataFrame, names: Iterable[str]) -> NDArray[np.uint64]:
+    """A hash of each row's cells in these columns, which may also hold images and lists."""
+    hashes = np.zeros(len(table), np.uint64)
+    for column in map(table.__getitem__, names):
+        if (numbers := all_numbers(column)) is not None:
+            words = numbers.view(np.uint64)
+        else:
+            words = np.fromiter(map(xxhash.xxh3_64_intdigest, _cells(column)), np.uint64)
+        hashes = pd.util.hash_array(hashes ^ words)
+    return hashes
 
 
 def of_column(column: pd.Series) -> bytes:

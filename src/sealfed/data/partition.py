@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 import xxhash
+from numpy.typing import NDArray
 
 from sealfed.base import seeds
 from sealfed.base.errors import ConfigError, DataError
@@ -29,6 +30,7 @@ class Partition:
     left_out: Counter[str] = field(default_factory=Counter)
     groups: Indices | None = None
     group_seeds: Indices | None = None  # By group. Each follows from its name, so all sites agree.
+    _hashes: dict[tuple[str, ...], NDArray[np.uint64]] = field(default_factory=dict, init=False)
 
     def site_rows(self, site: str) -> SiteRows:
         return SiteRows(site, self.sites[site][0], self.groups)
@@ -40,12 +42,12 @@ class Partition:
         return torch.from_numpy(self.group_seeds[self.groups[rows.numpy()]])
 
     def digest(self, site: str, columns: Iterable[str]) -> str:
-        train, test = self.sites[site]
-        rows = np.concatenate([train, test])
-        content = xxhash.xxh3_128(b"%d" % len(train))
-        for name in sorted(columns):
-            content.update(hashing.of_column(self.table[name].iloc[rows]))
-        return content.hexdigest()
+        """Of the site's rows in these columns, their order and their split."""
+        (train, test), names = self.sites[site], tuple(sorted(columns))
+        if names not in self._hashes:
+            self._hashes[names] = hashing.of_any_rows(self.table, names)
+        rows = self._hashes[names][np.concatenate([train, test])]
+        return xxhash.xxh3_128_hexdigest(rows.tobytes(), len(train))
 
 
 def read(

@@ -1,7 +1,8 @@
 """Standardises each column or image channel, and soft-clips a table's extreme values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -66,6 +67,19 @@ class _Standardised(Examples):
     def batch(self, rows: torch.Tensor) -> Batch:
         inputs, targets = self.examples.batch(rows)
         return standardise(self.scaling, inputs), targets
+
+    def prefetched(
+        self, row_batches: Iterator[torch.Tensor]
+    ) -> Iterator[tuple[Examples, torch.Tensor]]:
+        """A table's batches are so small that it pays to encode many at once."""
+        if "tails" not in self.scaling:
+            yield from super().prefetched(row_batches)
+        for first in row_batches:
+            more = _SMALL // (len(first) * len(self.scaling["mean"]))
+            chunk = [first, *islice(row_batches, more)]
+            block = InMemory(*self.batch(torch.cat(chunk)))
+            for rows in torch.arange(len(block)).split(list(map(len, chunk))):
+                yield block, rows
 
     def trial_rows(self) -> torch.Tensor:
         return self.examples.trial_rows()

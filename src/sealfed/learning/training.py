@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ Gradients = Callable[["Trainer", Examples, Parameters, int], AbstractContextMana
 def _plain_gradients(
     trainer: "Trainer", examples: Examples, parameters: Parameters, steps: int
 ) -> Iterator[Iterator[None]]:
-    yield map(partial(trainer.backward, examples), islice(trainer.batches(examples), steps))
+    yield starmap(trainer.backward, examples.prefetched(islice(trainer.batches(examples), steps)))
 
 
 @dataclass(frozen=True, kw_only=True)
