@@ -19,7 +19,9 @@ import sealfed
 from sealfed import ConfigError, DataError
 from sealfed.base import wire
 from sealfed.cli import app
+from sealfed.data import scaling
 from sealfed.data.agreement import secure_sums
+from sealfed.data.examples import InMemory
 
 
 @pytest.fixture
@@ -259,3 +261,14 @@ def test_a_model_whose_card_names_no_kinds_of_column_predicts():
     rows = pd.read_csv(folder / "expected.csv")
     found = sealfed.predict(folder, rows[["y", "x"]], model=lambda: torch.nn.Linear(2, 2))
     np.testing.assert_allclose(found["probability_yes"], rows["probability_yes"], atol=1e-6)
+
+
+def test_batches_that_are_encoded_together_equal_those_encoded_alone(monkeypatch):
+    monkeypatch.setattr(scaling, "_SMALL", 50)
+    generator = torch.Generator().manual_seed(0)
+    raw = InMemory(9 * torch.randn(47, 3, generator=generator), torch.arange(47))
+    examples = scaling.applied(scaling.for_table([1, 2, 3], [2, 1, 4], 3), raw)
+    batches = torch.randperm(47, generator=generator).split(5)
+    found = [block.batch(rows) for block, rows in examples.prefetched(iter(batches))]
+    for together, rows in zip(found, batches, strict=True):
+        assert all(map(torch.equal, together, examples.batch(rows)))
