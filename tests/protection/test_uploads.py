@@ -58,7 +58,7 @@ def test_a_bad_upload_is_rejected_by_name_and_the_others_mean_stands(key, worker
 def test_workers_add_a_list_of_uploads_to_the_same_bytes(key, monkeypatch):
     _, uploads = encrypt_all(key, UPDATES * 3, [1] * 9)
     monkeypatch.setattr(pool, "workers", lambda blocks: 2)
-    monkeypatch.setattr(parallel_blocks, "_UPLOADS_AT_ONCE", 4)
+    monkeypatch.setattr(parallel_blocks, "_TERMS_AT_ONCE", 4)
     one_by_one = add(iter(uploads))
     monkeypatch.delattr("sealfed.protection.ckks.seal.Blocks")
     assert add(uploads) == one_by_one

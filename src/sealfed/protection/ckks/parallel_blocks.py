@@ -8,7 +8,7 @@ from sealfed.base import parallel
 from sealfed.base.errors import MessageError
 from sealfed.protection.ckks import compact, seal
 
-_UPLOADS_AT_ONCE = 30  # One ciphertext of each fills a worker's task.
+_TERMS_AT_ONCE = 32  # One ciphertext of each fills a worker's task.
 
 
 class ParallelBlocks:
@@ -16,7 +16,7 @@ class ParallelBlocks:
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._uploads: list[Sequence[memoryview]] = []
+        self._uploads: list[Sequence[parallel.Bytes]] = []
 
     def add(self, parts: Sequence[memoryview]) -> None:
         count = len(self._uploads[0] if self._uploads else parts)
@@ -24,16 +24,17 @@ class ParallelBlocks:
             raise MessageError("The upload has other ciphertexts than expected.")
         self._uploads.append(parts)
 
-    def save(self) -> Iterable[bytes]:
-        total: list[bytes] = []
-        for start in range(0, len(self._uploads), _UPLOADS_AT_ONCE):
-            terms = [*self._uploads[start : start + _UPLOADS_AT_ONCE], *filter(None, [total])]
-            sizes = [len(parts[0]) for parts in terms]
-            groups = map(b"".join, zip(*terms, strict=True))
-            largest = max(sum(sizes), compact.WHOLE_BYTES)
-            work = partial(_added, sizes)
-            total = list(parallel.mapped_bytes(work, groups, largest, self._workers))
-        return total
+    def save(self) -> Iterator[bytes]:
+        terms = self._uploads
+        while len(terms) > _TERMS_AT_ONCE:
+            terms = [list(self._sum(terms[:_TERMS_AT_ONCE])), *terms[_TERMS_AT_ONCE:]]
+        return self._sum(terms)
+
+    def _sum(self, terms: Sequence[Sequence[parallel.Bytes]]) -> Iterator[bytes]:
+        sizes = [len(parts[0]) for parts in terms]
+        groups = map(b"".join, zip(*terms, strict=True))
+        largest = max(sum(sizes), compact.WHOLE_BYTES)
+        return parallel.mapped_bytes(partial(_added, sizes), groups, largest, self._workers)
 
 
 def _added(sizes: Sequence[int], groups: Iterable[bytes]) -> Iterator[bytes]:
