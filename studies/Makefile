@@ -24,7 +24,6 @@ ifeq ($(SIZE),paper)
 endif
 
 ranks:
-	$(if $(wildcard $(SIZE)/rates.toml),$(call sweep,rates,$(INSTRUCTIONS)))
 	$(call sweep,ranks,$(INSTRUCTIONS))
 	$(call sweep,mmlu,$(INSTRUCTIONS)) --set "eval.mmlu=$(MMLU)"
 
