@@ -41,10 +41,10 @@ def seconds(data, workers, cluster=None):
     """Of one run, and of a sweep of four short ones."""
     common = [f"data.path={data}", "method.name=fedavg"]
     started = time.perf_counter()
-    config = sealfed.Config.changed(EXAMPLE, [*common, f"train.workers={workers}"])
+    config = sealfed.Config.load(EXAMPLE, [*common, f"train.workers={workers}"])
     sealfed.run(config, cluster=cluster)
     between = time.perf_counter()
-    config = sealfed.Config.changed(EXAMPLE, [*common, "rounds=10", "sweep.seeds=[0,1]"])
+    config = sealfed.Config.load(EXAMPLE, [*common, "rounds=10", "sweep.seeds=[0,1]"])
     with tempfile.TemporaryDirectory() as out:
         sealfed.sweep(config, out, jobs=workers, cluster=cluster)
     return between - started, time.perf_counter() - between
