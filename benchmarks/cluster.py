@@ -2,13 +2,14 @@
 
 import argparse
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+from ports import free_ports
 
 import sealfed
 from sealfed.base.cluster import connected
@@ -19,8 +20,7 @@ LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 
 @contextmanager
 def dask(workers):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    [port] = free_ports(1)
     address, start = f"tcp://127.0.0.1:{port}", [sys.executable, "-m", "dask"]
     commands = [["scheduler", "--port", str(port)]]
     commands += [["worker", address, "--no-nanny", "--nthreads", "1"]] * workers

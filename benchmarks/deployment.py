@@ -5,7 +5,6 @@ python benchmarks/deployment.py [rounds] [comeback] [upload]
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+from ports import free_ports
 
 import sealfed.flower
 
@@ -37,8 +37,7 @@ def changed(site):
 
 
 def provision(folder, sites, settings):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_ports(1)[0]}"
     return sealfed.provision(settings, [f"s{n}" for n in range(sites)], address, folder / "kits")
 
 

@@ -31,6 +31,7 @@ import psutil
 import tomli_w
 import torch
 from PIL import Image
+from ports import free_ports
 
 import sealfed
 from sealfed.learning.models import cnn
@@ -65,12 +66,6 @@ def prepare(path, folder):
     torch.manual_seed(0)
     start = cnn((1, 28, 28), CLASSES).state_dict().values()
     np.savez(folder / "start.npz", *(each.contiguous().numpy() for each in start))
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
 
 
 @contextmanager

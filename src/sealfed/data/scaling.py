@@ -74,6 +74,7 @@ class _Standardised(Examples):
         """A table's batches are so small that it pays to encode many at once."""
         if "tails" not in self.scaling:
             yield from super().prefetched(row_batches)
+            return
         for first in row_batches:
             more = _SMALL // (len(first) * len(self.scaling["mean"]))
             chunk = [first, *islice(row_batches, more)]

@@ -163,16 +163,15 @@ class Targets:
         words, count, fractions, mapped, sites, *sketch = (
             yield from secure_sums.counts([*own, bool(config.labels), 1, *own_sketch])
         ).tolist()
-        if config.task or config.classes or mapped > 0.5 or count < 10 * words:
-            return config.task == "regression", round(sites)
+        if config.task or config.classes or mapped or count < 10 * words:
+            return config.task == "regression", sites
         column.as_numbers(_REMEDY)
-        if fractions > 0.5 or private or not tabular:
-            return fractions > 0.5, round(sites)
+        if fractions or private or not tabular:
+            return fractions > 0, sites
         if (distinct_count := secure_sums.distinct(np.array(sketch))) <= _FEW:
-            return False, round(sites)
-        return bool(
-            (yield from secure_sums.total(_exceeds_class_range(numbers, distinct_count)))
-        ), round(sites)
+            return False, sites
+        exceeding = yield from secure_sums.total(_exceeds_class_range(numbers, distinct_count))
+        return bool(exceeding), sites
 
     def _labels(self, site: SiteRows, private: bool) -> Summing[list[Any]]:
         """Each label in its most common spelling."""

@@ -34,7 +34,7 @@ class Messenger:
 
         A reply may also name `topic`, which this message shares with those sent to other sites.
         """
-        reply_id, waiting = wire.unpack(message).id, set(sites)
+        reply_id, waiting = wire.id_of(message), set(sites)
         for site, data in self._transport(message, sites) if sites else ():
             try:
                 if site not in waiting:
